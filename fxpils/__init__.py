@@ -1,0 +1,1 @@
+"""Turn a FEniCSx weak form into a trained neural operator, with no solution data."""

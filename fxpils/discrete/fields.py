@@ -1,0 +1,78 @@
+"""What the numbers of a field mean: where its nodes are, and which dofs belong to which part."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+from torch import Tensor
+
+from fxpils.discrete.linear import SparseMap
+
+Fields = dict[str, Tensor]
+"""Name to a ``(batch, dofs)`` tensor, in physical units and DOLFINx's order."""
+
+
+@dataclass(eq=False)
+class Nodes:
+    """The nodes of a scalar Lagrange space, continuous or not, or of a mesh's geometry.
+
+    Attributes:
+        points: Coordinates, ``(nodes, gdim)``.
+        cells: The nodes of each cell in Basix's order, ``(cells, nodes per cell)``.
+        reference: Where those nodes lie in the reference cell, ``(nodes per cell, tdim)``.
+        cell_type: ``interval``, ``triangle``, ``quadrilateral``, ``tetrahedron`` or ``hexahedron``.
+        degree: The element's degree.
+    """
+
+    points: np.ndarray
+    cells: np.ndarray
+    reference: np.ndarray
+    cell_type: str
+    degree: int
+
+
+@dataclass(eq=False)
+class Part:
+    """A scalar, vector or tensor quantity: a whole field, or one sub-space of a mixed one.
+
+    Attributes:
+        name: The field's name, with ``[i]`` appended for a sub-space.
+        dofs: Its positions in the field, ``(nodes, components)``.
+        nodes: Where it lives, or ``None`` for a ``Constant``, which has one row of ``dofs``.
+        mass: The scalar mass matrix of ``nodes``; ``[[1]]`` for a ``Constant``.
+    """
+
+    name: str
+    dofs: np.ndarray
+    nodes: Nodes | None
+    mass: sp.csr_array
+
+    @property
+    def components(self) -> int:
+        return self.dofs.shape[1]
+
+    def spread(self, matrix: sp.sparray, size: int) -> sp.csr_array:
+        """A matrix between nodes, acting on each component within a field of ``size`` dofs."""
+        blocks = sp.kron(matrix, sp.eye_array(self.components), format="coo")
+        dofs = self.dofs.ravel()
+        return sp.csr_array((blocks.data, (dofs[blocks.row], dofs[blocks.col])), (size, size))
+
+
+@dataclass(eq=False)
+class Layout:
+    """The parts of one field."""
+
+    parts: list[Part]
+
+    @property
+    def size(self) -> int:
+        return sum(part.dofs.size for part in self.parts)
+
+    @cached_property
+    def _masses(self) -> dict[str, SparseMap]:
+        return {part.name: SparseMap(part.spread(part.mass, self.size)) for part in self.parts}
+
+    def squared_norms(self, values: Tensor) -> Fields:
+        """Each part's squared L² norm, ``(batch,)``, from the field's values."""
+        return {name: (values * mass(values)).sum(1) for name, mass in self._masses.items()}

@@ -1,0 +1,1 @@
+"""Losses that measure a batch of predictions."""

@@ -1,0 +1,1 @@
+"""Networks, and the trained operator with its file."""

@@ -1,0 +1,1 @@
+"""Fields as pictures and as XDMF, with no need for FEniCSx."""

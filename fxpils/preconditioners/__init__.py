@@ -1,0 +1,1 @@
+"""PETSc preconditioners as linear maps on batches, and the choice between them."""
