@@ -1,0 +1,78 @@
+"""One grid of linear or quadratic cells that holds fields of any degree and continuity."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fxpils.discrete.fields import Nodes
+from fxpils.output import cells
+
+# XDMF's linear and quadratic cells: their names, and their nodes' coordinates in halves.
+_SHAPES = {
+    "interval": ("Polyline", "Edge_3", "0 2 1"),
+    "triangle": ("Triangle", "Triangle_6", "00 20 02 10 11 01"),
+    "quadrilateral": ("Quadrilateral", "Quadrilateral_9", "00 20 22 02 10 21 12 01 11"),
+    "tetrahedron": ("Tetrahedron", "Tetrahedron_10", "000 200 020 002 100 110 010 001 101 011"),
+    "hexahedron": (
+        "Hexahedron",
+        "Hexahedron_27",
+        "000 200 220 020 002 202 222 022 100 210 120 010 102 212 122 012 001 201 221 021 "
+        "011 211 101 121 110 112 111",
+    ),
+}
+
+
+class Grid:
+    """The mesh, with enough points in each cell for its geometry and all of ``spaces``.
+
+    Cells are subdivided above degree 2. They share points unless a field of degree 1 or more is
+    discontinuous.
+
+    Attributes:
+        topology: XDMF's name for the cells.
+        points: Coordinates, ``(points, gdim)``.
+        cells: The points of each cell in XDMF's order.
+    """
+
+    def __init__(self, mesh: Nodes, spaces: list[Nodes]) -> None:
+        degree = max(nodes.degree for nodes in [mesh, *spaces])
+        order, divisions = min(degree, 2), math.ceil(degree / 2)
+        self.topology = _SHAPES[mesh.cell_type][order - 1]
+        halves = np.array([list(node) for node in _SHAPES[mesh.cell_type][2].split()], int)
+        corners = cells.vertices(mesh)
+        shape = halves if order == 2 else halves[: len(corners)] // 2
+        dimension, steps = shape.shape[1], order * divisions
+
+        origins, axes = cells.subdivide(dimension, cells.is_simplex(mesh), divisions)
+        placed = (order * origins[:, None] + shape @ axes).reshape(-1, dimension)
+        lattice, local = np.unique(placed, axis=0, return_inverse=True)
+        self._reference, self._copies = lattice / steps, len(origins)
+
+        if any(nodes.degree and nodes.cells.size == len(nodes.points) for nodes in spaces):
+            self._kept = numbers = np.arange(len(mesh.cells) * len(lattice))
+        else:
+            weights = cells.basis(replace(mesh, reference=corners, degree=1), self._reference)
+            keys = cells.fingerprints(mesh, np.rint(weights * steps**dimension)).ravel()
+            _, self._kept, numbers = np.unique(keys, return_index=True, return_inverse=True)
+        self.points = self.at_points(mesh, mesh.points)
+        self.cells = numbers.reshape(len(mesh.cells), -1)[:, local.ravel()].reshape(-1, len(shape))
+        if dimension == mesh.points.shape[1] > 1:
+            self._turn_right_way_out(shape.tolist(), order)
+
+    def at_points(self, nodes: Nodes, values: np.ndarray) -> np.ndarray:
+        """``(nodes, components)`` values at the grid's points."""
+        at_points = cells.evaluate(nodes, values, self._reference)
+        return at_points.reshape(-1, values.shape[1])[self._kept]
+
+    def at_cells(self, nodes: Nodes, values: np.ndarray) -> np.ndarray:
+        """The values of a piecewise constant field on the grid's cells."""
+        return values[nodes.cells[:, 0]].repeat(self._copies, axis=0)
+
+    def _turn_right_way_out(self, shape: list[list[int]], order: int) -> None:
+        """DOLFINx allows mirrored cells, whose volumes ParaView would count as negative."""
+        ends = [shape.index(end) for end in (order * np.eye(len(shape[0]), dtype=int)).tolist()]
+        edges = self.points[self.cells[:, ends]] - self.points[self.cells[:, :1]]
+        mirrored = np.linalg.det(edges) < 0
+        mirror = [shape.index([y, x, *rest]) for x, y, *rest in shape]
+        self.cells[mirrored] = self.cells[mirrored][:, mirror]

@@ -1,0 +1,179 @@
+"""Fields as an XDMF time series, for ParaView."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree as ET
+
+import h5py
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fxpils.discrete.fields import Layout, Nodes, Part
+from fxpils.errors import InputError
+from fxpils.output.cells import named_parts
+from fxpils.output.grid import Grid
+
+_MARK = "fxpils_xdmf"
+
+
+def write_xdmf(
+    path: str | Path,
+    mesh: Nodes,
+    fields: dict[str, tuple[Layout, np.ndarray]],
+    times: ArrayLike | None = None,
+) -> None:
+    """Write ``NAME.xdmf``, with its numbers in ``NAME.xdmf.h5`` beside it.
+
+    Each part of a field is one attribute. Constants and piecewise constant fields are cell data.
+    Two components are padded to a 3D vector, and four on a 2D mesh to a 3 × 3 tensor. A part
+    that is no scalar, vector or full tensor becomes the scalars ``name_0``, ``name_1``, ...
+
+    Args:
+        path: The XDMF file, which is replaced only once the new one is complete.
+        mesh: The geometry, with its cells in the same order as the fields'.
+        fields: Each field's layout and ``(frames, dofs)`` values. A lone frame holds throughout.
+        times: The frames' increasing times; 0, 1, 2, ... by default.
+    """
+    path = Path(path)
+    data_path = _data_path(path)
+    parts = _parts(mesh, fields)
+    times = _times(times, [len(values) for _, values in parts.values()])
+    grid = Grid(mesh, [part.nodes for part, _ in parts.values() if part.nodes])
+
+    root = ET.Element("Xdmf", Version="3.0")
+    series = ET.SubElement(
+        ET.SubElement(root, "Domain"), "Grid", GridType="Collection", CollectionType="Temporal"
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        with h5py.File(Path(folder, data_path.name), "w") as data:
+            data.attrs[_MARK] = True
+            lasting = _mesh(data, grid)
+            for frame, time in enumerate(times):
+                step = copy.copy(lasting)
+                ET.SubElement(step, "Time", Value=str(time))
+                for name, (part, values) in parts.items():
+                    if frame < len(values):
+                        attribute = _attribute(data, grid, name, part, values[frame])
+                        step.append(attribute)
+                        if len(values) == 1:
+                            lasting.append(attribute)
+                series.append(step)
+        ET.indent(root)
+        ET.ElementTree(root).write(Path(folder, path.name), "utf-8", xml_declaration=True)
+        for target in data_path, path:
+            Path(folder, target.name).replace(target)
+
+
+def _data_path(path: Path) -> Path:
+    name = path.name
+    if path.suffix.lower() not in (".xdmf", ".xmf"):
+        raise InputError(f"'{path}' is not the name of an XDMF file. End it in .xdmf.")
+    if ":" in name or name != name.strip() or not name.isprintable():
+        raise InputError(
+            f"XDMF cannot refer to a file named {name!r}. Leave out colons, control characters "
+            "and leading spaces."
+        )
+    data_path = path.with_name(name + ".h5")
+    if data_path.exists() and not _is_ours(data_path):
+        raise InputError(f"'{data_path}' holds other data. Move it, or choose another name.")
+    return data_path
+
+
+def _is_ours(path: Path) -> bool:
+    if not h5py.is_hdf5(path):
+        return False
+    with h5py.File(path) as file:
+        return _MARK in file.attrs
+
+
+def _parts(
+    mesh: Nodes, fields: dict[str, tuple[Layout, np.ndarray]]
+) -> dict[str, tuple[Part, np.ndarray]]:
+    parts = {}
+    for field, (layout, values) in fields.items():
+        values = np.asarray(values)
+        if values.ndim != 2 or not len(values) or values.shape[1] != layout.size:
+            raise InputError(
+                f"'{field}' has the shape {values.shape}. Give it as (frames, {layout.size})."
+            )
+        for name, part in _writable_parts(field, layout, mesh):
+            if not name or not name.isprintable() or name in parts:
+                raise InputError(f"The name {name!r} is empty, unprintable or taken. Rename it.")
+            if part.nodes and len(part.nodes.cells) != len(mesh.cells):
+                raise InputError(f"'{name}' lives on another mesh. Write it to a file of its own.")
+            parts[name] = part, values
+    return parts
+
+
+def _writable_parts(field: str, layout: Layout, mesh: Nodes) -> Iterator[tuple[str, Part]]:
+    """One of ParaView's readers scrambles XDMF's general matrices, so those are taken apart."""
+    for name, part in named_parts(field, layout):
+        if part.components in (1, 2, 3, 9, mesh.points.shape[1] ** 2):
+            yield name, part
+        else:
+            for i in range(part.components):
+                yield f"{name}_{i}", replace(part, dofs=part.dofs[:, [i]])
+
+
+def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
+    frames = max(counts, default=1)
+    if set(counts) - {1, frames}:
+        raise InputError(f"The fields have {counts} frames. Give each the same number, or one.")
+    times = np.asarray(range(frames) if times is None else times, float)
+    if times.shape != (frames,) or not np.isfinite(times).all() or (np.diff(times) <= 0).any():
+        raise InputError(f"times must be {frames} increasing numbers, one for each frame.")
+    return times
+
+
+def _mesh(data: h5py.File, grid: Grid) -> ET.Element:
+    element = ET.Element("Grid", Name="mesh", GridType="Uniform")
+    count, nodes = map(str, grid.cells.shape)
+    ET.SubElement(
+        element,
+        "Topology",
+        TopologyType=grid.topology,
+        NumberOfElements=count,
+        NodesPerElement=nodes,
+    ).append(_store(data, grid.cells))
+    ET.SubElement(element, "Geometry", GeometryType="XYZ").append(_store(data, _pad(grid.points)))
+    return element
+
+
+def _attribute(data: h5py.File, grid: Grid, name: str, part: Part, field: np.ndarray) -> ET.Element:
+    values = field[part.dofs].astype(np.float64)
+    if part.nodes is None:
+        center, values = "Cell", values.repeat(len(grid.cells), axis=0)
+    elif part.nodes.degree == 0:
+        center, values = "Cell", grid.at_cells(part.nodes, values)
+    else:
+        center, values = "Node", grid.at_points(part.nodes, values)
+    if part.components == 2:
+        values = _pad(values)
+    elif part.components == 4:
+        values = _pad(values.reshape(-1, 2, 2)).reshape(-1, 9)
+    kind = {1: "Scalar", 3: "Vector", 9: "Tensor"}[values.shape[1]]
+    element = ET.Element("Attribute", Name=name, AttributeType=kind, Center=center)
+    element.append(_store(data, values))
+    return element
+
+
+def _pad(values: np.ndarray) -> np.ndarray:
+    return np.pad(values, [(0, 0), *((0, 3 - size) for size in values.shape[1:])])
+
+
+def _store(data: h5py.File, values: np.ndarray) -> ET.Element:
+    """Datasets are numbered, so that no name of a user's reaches an HDF5 path."""
+    dataset = data.create_dataset(str(len(data)), data=values)
+    item = ET.Element(
+        "DataItem",
+        Dimensions=" ".join(map(str, values.shape)),
+        NumberType="Float" if values.dtype.kind == "f" else "Int",
+        Precision=str(values.itemsize),
+        Format="HDF",
+    )
+    item.text = f"{Path(data.filename).name}:{dataset.name}"
+    return item
