@@ -1,0 +1,68 @@
+"""A linear form or a functional, as a differentiable function of a batch of fields."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.quadrature import QuadratureTerm
+
+
+@dataclass(eq=False)
+class MatrixTerm:
+    """A fixed matrix times the field ``name``."""
+
+    name: str
+    map: SparseMap
+
+    def __call__(self, fields: Fields) -> Tensor:
+        return self.map(fields[self.name])
+
+    @property
+    def supports(self) -> dict[str, np.ndarray]:
+        return {self.name: self.map.matrix.nonzero()[1]}
+
+
+@dataclass(eq=False)
+class ScaledTerm:
+    """A form times one number per sample, such as a function of varying ``Constant``s."""
+
+    factor: QuadratureTerm
+    form: "BatchedForm"
+
+    def __call__(self, fields: Fields) -> Tensor:
+        return self.factor(fields) * self.form(fields)
+
+    @property
+    def supports(self) -> dict[str, np.ndarray]:
+        # The factor depends on Constants and the form on Functions, so no name is in both.
+        inner = {
+            name: self.form.support(name) for term in self.form.terms for name in term.supports
+        }
+        return self.factor.supports | inner
+
+
+@dataclass(eq=False)
+class BatchedForm:
+    """A fixed vector plus terms that depend on the fields. No boundary conditions are applied."""
+
+    vector: Table
+    terms: list[MatrixTerm | QuadratureTerm | ScaledTerm]
+
+    def __call__(self, fields: Fields) -> Tensor:
+        """The assembled vectors, ``(batch, test dofs)``, or ``(batch, 1)`` for a functional."""
+        field = next(iter(fields.values()))
+        total = self.vector.like(field)
+        if not self.terms:
+            return total.repeat(len(field), 1)
+        for term in self.terms:
+            total = term(fields) + total
+        return total
+
+    def support(self, name: str) -> np.ndarray:
+        """The sorted dofs of the field ``name`` that the form can depend on."""
+        nothing = np.empty(0, np.int64)
+        dofs = [term.supports.get(name, nothing) for term in self.terms]
+        return np.unique(np.concatenate([nothing, *dofs]))

@@ -1,0 +1,127 @@
+"""A UFL form as a ``BatchedForm``."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.sparse as sp
+import ufl
+from dolfinx import fem
+from ufl.algorithms import compute_form_data
+
+from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
+from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.quadrature import QuadratureTerm
+from fxpils.errors import InputError
+from fxpils.fem.assembly import assemble_matrix, assemble_vector, compile_form
+from fxpils.fem.forms.measures import entities_of, fix_quadrature, mesh_of
+from fxpils.fem.forms.points import Side, components, quadrature
+from fxpils.fem.forms.splitting import FIXED, Affine, split
+from fxpils.fem.forms.term import quadrature_term
+from fxpils.fem.spaces import Coefficient, values_of
+
+
+def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
+    """A linear form or a functional as a function of the ``varying`` Functions and Constants.
+
+    All of its other coefficients are frozen at their present values.
+    """
+    _check(form, varying)
+    size = 1
+    for test in form.arguments():
+        space = test.ufl_function_space()
+        size = space.dofmap.index_map.size_local * space.dofmap.index_map_bs
+    names = {coefficient: name for name, coefficient in varying.items()}
+
+    integrals: dict[Affine | None, list[ufl.Integral]] = defaultdict(list)
+    for integral in fix_quadrature(form).integrals():
+        for kind, part in split(integral.integrand(), names).items():
+            if not isinstance(part, ufl.classes.Zero):
+                integrals[kind].append(integral.reconstruct(integrand=part))
+
+    by_factor = defaultdict(lambda: BatchedForm(Table(np.zeros(size)), []))  # type: ignore[var-annotated]
+    total = by_factor[FIXED.factor]
+    for kind, group in integrals.items():
+        # A block of a MixedFunctionSpace is assembled like any form on its own space.
+        plain = {v: ufl.TestFunction(v.ufl_function_space()) for v in form.arguments()}
+        part = ufl.replace(ufl.Form(group), plain)
+        if part.empty():
+            continue
+        if kind is None:
+            total.terms.extend(_quadrature_terms(part, varying, size))
+        elif kind.function is None:
+            by_factor[kind.factor].vector = Table(_vector(part))
+        else:
+            term = MatrixTerm(names[kind.function], SparseMap(_matrix(part, kind.function)))
+            by_factor[kind.factor].terms.append(term)
+    for factor, scaled in by_factor.items():
+        if scaled is not total:
+            total.terms.append(ScaledTerm(_factor_term(factor, form, varying), scaled))
+    return total
+
+
+def _vector(form: ufl.Form) -> np.ndarray:
+    compiled = compile_form(form)
+    return assemble_vector(compiled) if compiled.rank else np.array([fem.assemble_scalar(compiled)])
+
+
+def _matrix(form: ufl.Form, function: fem.Function) -> sp.csr_array:
+    """The matrix of a form that is linear in ``function``; a functional's has one row."""
+    rank = len(form.arguments())
+    form = ufl.replace(form, {function: ufl.Argument(function.function_space, rank)})
+    matrix = assemble_matrix(compile_form(form)) if rank else sp.csr_array(_vector(form)[None])
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def _quadrature_terms(
+    form: ufl.Form, varying: dict[str, Coefficient], size: int
+) -> Iterator[QuadratureTerm]:
+    domain = mesh_of(form)
+    lowered = compute_form_data(
+        form,
+        do_apply_function_pullbacks=True,
+        do_apply_integral_scaling=True,
+        do_apply_geometry_lowering=True,
+        preserve_geometry_types=(ufl.classes.Jacobian,),
+        do_append_everywhere_integrals=False,
+        do_estimate_degrees=False,
+    )
+    for group in lowered.integral_data:
+        kind = group.integral_type
+        data = form.integrals_by_type(kind)[0].subdomain_data()
+        entities = np.vstack([entities_of(domain, kind, tag, data) for tag in group.subdomain_id])
+        for integral in group.integrals if len(entities) else ():
+            sides, weights = quadrature(domain, integral, entities)
+            yield quadrature_term(integral.integrand(), varying, sides, weights, size)
+
+
+def _factor_term(
+    factor: ufl.core.expr.Expr, form: ufl.Form, varying: dict[str, Coefficient]
+) -> QuadratureTerm:
+    """An expression in Constants, as a functional with one point of unit weight."""
+    domain, first = mesh_of(form), np.zeros(1, int)
+    anywhere = Side(domain, first, None, np.zeros((1, 1, domain.topology.dim)), first)
+    return quadrature_term(factor, varying, [anywhere], np.ones(1), 1)
+
+
+def _check(form: ufl.Form, varying: dict[str, Coefficient]) -> None:
+    if len(form.arguments()) > 1:
+        raise InputError(
+            "The form has more than one test or trial function. Give a residual with one test "
+            "function, in which the unknown is a Function, or a functional with none."
+        )
+    if len(set(varying.values())) < len(varying):
+        raise InputError(
+            f"One Function or Constant has several of the names {list(varying)}. Name each once."
+        )
+    if any(np.iscomplexobj(values_of(x)) for x in (*form.coefficients(), *form.constants())):
+        raise InputError(
+            "The form has complex coefficients, which fxpils does not support. Write the real and "
+            "imaginary parts as two real fields."
+        )
+    for test in form.arguments():
+        components(test.ufl_function_space(), "the test function")
+    for name, coefficient in varying.items():
+        if isinstance(coefficient, fem.Function):
+            components(coefficient.function_space, name)

@@ -1,0 +1,279 @@
+"""The batched evaluator against DOLFINx's own assembly."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import basix.ufl
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+import ufl
+from dolfinx import fem, mesh
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mpi4py import MPI
+from ufl import avg, div, dot, dS, ds, dx, exp, grad, inner, jump, sin
+
+from fxpils.discrete import quadrature
+from fxpils.discrete.form import MatrixTerm, ScaledTerm
+from fxpils.errors import InputError
+from fxpils.fem.forms import discretization, discretize, fix_quadrature
+from fxpils.fem.spaces import values_of
+
+
+def compile_quickly(form):
+    return fem.form(form, jit_options={"cffi_extra_compile_args": ["-O0"]})
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiler():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(discretization, "compile_form", compile_quickly)
+        yield
+
+
+def make_mesh(cell, degree=1, gdim=None):
+    """A few distorted cells. Simplices list their vertices in random order."""
+    cell_type, comm, rng = mesh.CellType[cell], MPI.COMM_SELF, np.random.default_rng(0)
+    tdim = mesh.cell_dim(cell_type)
+    if tdim == 1:
+        box = mesh.create_unit_interval(comm, 5)
+    elif tdim == 2:
+        box = mesh.create_unit_square(comm, 3, 2, cell_type)
+    else:
+        box = mesh.create_unit_cube(comm, 2, 2, 1, cell_type)
+    nodes = fem.functionspace(box, ("Lagrange", degree))
+    x, cells = nodes.tabulate_dof_coordinates(), nodes.dofmap.list.copy()
+    if degree == 1 and cell in ("triangle", "tetrahedron"):
+        cells = rng.permuted(cells, axis=1)
+    if cell == "hexahedron":
+        cells[::2] = cells[::2, [1, 3, 0, 2, 5, 7, 4, 6]]
+    x = (x + 0.05 * np.sin(3 * x[:, [1, 2, 0]] + 2 * x[:, :1] * x[:, 1:2]))[:, : gdim or tdim]
+    element = basix.ufl.element("Lagrange", cell, degree, shape=(x.shape[1],))
+    return mesh.create_mesh(comm, cells, ufl.Mesh(element), x.copy())
+
+
+def setting(cell="triangle", element=("Lagrange", 1), **mesh_options):
+    """An unknown u, a field k, a number c and a vector b that vary, and a fixed field f."""
+    domain = make_mesh(cell, **mesh_options)
+    V, K = fem.functionspace(domain, element), fem.functionspace(domain, ("Lagrange", 1))
+    s = SimpleNamespace(mesh=domain, V=V, u=fem.Function(V), v=ufl.TestFunction(V))
+    s.k, s.f, s.c = fem.Function(K), fem.Function(K), fem.Constant(domain, 1.0)
+    s.b = fem.Constant(domain, np.ones(domain.geometry.dim))
+    s.f.interpolate(lambda x: 1 + x[0] * x[1])
+    s.x, s.n = ufl.SpatialCoordinate(domain), ufl.FacetNormal(domain)
+    s.varying = {"u": s.u, "k": s.k, "c": s.c, "b": s.b}
+    return s
+
+
+def tags(domain, dim):
+    """Every entity tagged 1, 2 or 3."""
+    domain.topology.create_entities(dim)
+    entities = np.arange(domain.topology.index_map(dim).size_local, dtype=np.int32)
+    return mesh.meshtags(domain, dim, entities, entities % 3 + 1)
+
+
+def random_fields(varying, batch=2, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        name: torch.tensor(rng.uniform(0.2, 0.8, (values_of(x).size, batch))).T
+        for name, x in varying.items()
+    }
+
+
+def assemble(form, varying, fields):
+    compiled, rows = compile_quickly(form), []
+    for i in range(len(fields["u"])):
+        for name, coefficient in varying.items():
+            values_of(coefficient)[:] = fields[name][i].detach()
+        rank = compiled.rank
+        rows.append(
+            fem.assemble_vector(compiled).array if rank else [fem.assemble_scalar(compiled)]
+        )
+    return np.array(rows)
+
+
+def assert_close(actual, expected, tolerance=1e-10):
+    assert np.isfinite(expected).all() and abs(expected).max() > 0
+    np.testing.assert_allclose(actual.detach(), expected, 0, tolerance * abs(expected).max())
+
+
+def check(form, varying):
+    """Compare the values, the Jacobian's action and its transpose with DOLFINx's."""
+    batched = discretize(form, varying)
+    fields, steps = random_fields(varying), random_fields(varying, seed=1)
+    assert_close(batched(fields), assemble(form, varying, fields))
+
+    pinned, directions, terms = fix_quadrature(form), {}, []
+    for name, x in varying.items():
+        if isinstance(x, fem.Function):
+            directions[f"d{name}"] = fem.Function(x.function_space)
+            terms.append(ufl.derivative(pinned, x, directions[f"d{name}"]))
+        else:
+            steps[name] *= 0  # UFL cannot differentiate in a Constant; gradcheck covers those.
+    values = fields | {f"d{name}": step for name, step in steps.items()}
+    expected = assemble(sum(terms), varying | directions, values)
+
+    def evaluate(*tensors):
+        return batched(dict(zip(fields, tensors, strict=True)))
+
+    point, step = tuple(fields.values()), tuple(steps.values())
+    assert_close(torch.autograd.functional.jvp(evaluate, point, step)[1], expected)
+    seed = torch.tensor(np.random.default_rng(2).uniform(0.5, 1, expected.shape))
+    _, gradients = torch.autograd.functional.vjp(evaluate, point, seed)
+    paired = sum((g * d).sum() for g, d in zip(gradients, step, strict=True))
+    assert abs(paired - (seed.numpy() * expected).sum()) < 1e-10 * abs(expected).sum()
+
+
+def darcy(s):
+    return (exp(s.k) * inner(grad(s.u), grad(s.v)) - s.f * s.v) * dx
+
+
+def reaction(s):
+    return darcy(s) + s.u**3 * s.v * dx
+
+
+def heat_step(s):
+    return ((s.u - s.k) / s.c * s.v + s.f * inner(grad(s.u), grad(s.v)) - s.c**2 * s.v) * dx
+
+
+def radiation(s):
+    return (s.u**4 - s.k**5) * s.v * ds + s.k * dot(grad(s.u), s.n) * s.v * ds
+
+
+def streamline_diffusion(s):
+    h, speed = ufl.CellDiameter(s.mesh), ufl.sqrt(dot(s.b, s.b))
+    strong = dot(s.b, grad(s.u)) - s.k * div(grad(s.u)) - s.f
+    return strong * (s.v + h / speed * dot(s.b, grad(s.v))) * dx(degree=3)
+
+
+def interior_penalty(s):
+    flux = avg(exp(s.k) * grad(s.u))
+    penalty = sin(jump(s.u) + s.x[0]) * jump(s.v) / avg(ufl.CellDiameter(s.mesh))
+    return (penalty - dot(flux, jump(s.v, s.n))) * dS(degree=3)
+
+
+def upwind(s):
+    speed = dot(s.b - s.x, s.n)("+")
+    return speed * ufl.conditional(speed > 0, s.u("+"), s.u("-")) * jump(s.v) * dS
+
+
+def elasticity(s):
+    strain = ufl.sym(grad(s.u))
+    stress = s.k * (2 * strain + ufl.tr(strain) * ufl.Identity(len(s.u)))
+    return inner(stress, ufl.sym(grad(s.v))) * dx - dot(s.b, s.v) * ds
+
+
+def hyperelasticity(s):
+    F = ufl.variable(ufl.Identity(len(s.u)) + 0.05 * grad(s.u))
+    energy = s.k * (inner(F, F) / 2 - ufl.ln(ufl.det(F))) + ufl.ln(ufl.det(F)) ** 2
+    return inner(ufl.diff(energy, F), grad(s.v)) * dx(degree=2)
+
+
+def minimal_surface(s):
+    return ufl.derivative(ufl.sqrt(s.k + inner(grad(s.u), grad(s.u))) * dx(degree=4), s.u, s.v)
+
+
+def navier_stokes(s):
+    (u, p), (v, q) = ufl.split(s.u), ufl.split(s.v)
+    return (inner(grad(u), grad(v)) / s.c + dot(grad(u) * u, v) - p * div(v) - q * div(u)) * dx
+
+
+def tensor_square(s):
+    return inner(s.u * s.u + s.k * ufl.outer(s.b, div(s.u)), s.v) * dx
+
+
+def subdomains(s):
+    cells, facets = tags(s.mesh, 2), tags(s.mesh, 1)
+    dx, ds, dS = (
+        ufl.Measure(name, s.mesh, subdomain_data=data)
+        for name, data in [("dx", cells), ("ds", facets), ("dS", facets)]
+    )
+    form = sin(s.u) * s.v * (dx((1, 3)) + ds(2)) + s.k * s.v * dx(1) + exp(s.u) * s.v * dx
+    return form + avg(s.u) ** 2 * avg(s.v) * dS((2, 3))
+
+
+def listed_entities(s):
+    ds = ufl.Measure("ds", s.mesh, subdomain_data=[(4, np.array([0, 1, 2, 0], np.int32))])
+    return (s.u * s.k + s.u) * s.v * ds(4)
+
+
+def cell_sizes(s):
+    names = "Circumradius CellVolume FacetArea MinCellEdgeLength MaxCellEdgeLength"
+    names += " MinFacetEdgeLength MaxFacetEdgeLength"
+    size = sum(i * getattr(ufl, name)(s.mesh) for i, name in enumerate(names.split(), 1))
+    return size * s.k * s.u * s.v * ds
+
+
+def math_functions(s):
+    names = "sqrt exp ln cos sin tan cosh sinh tanh acos asin atan erf"
+    total = sum(i * getattr(ufl, name)(s.u) for i, name in enumerate(names.split(), 1))
+    return (total + ufl.atan2(s.u, s.k) + s.u**s.k + 2**s.u + s.k / s.u**1.5) * s.v * dx(degree=2)
+
+
+def kinks(s):
+    either = ufl.Or(ufl.And(s.u > 0.4, ufl.Not(s.k <= 0.5)), ufl.eq(s.f, 7))
+    total = ufl.conditional(either, s.u, 2) + ufl.sign(s.u - 0.5) + abs(s.u - s.k)
+    return (total + ufl.max_value(s.u, 0.5) + 3 * ufl.min_value(s.k, s.u)) * s.v * dx(degree=3)
+
+
+def guarded_root(s):
+    root = ufl.conditional(s.u > 0.5, ufl.sqrt(s.u - 0.5), 0)
+    return (root + ufl.conditional(s.x[0] > 0.5, s.u, s.k + 1)) * s.v * dx(degree=3)
+
+
+def special_rules(s):
+    custom = {"quadrature_points": np.array([[0.1, 0.2], [0.5, 0.3]]), "quadrature_rule": "custom"}
+    custom["quadrature_weights"] = np.array([0.2, 0.3])
+    lumped = {"quadrature_rule": "vertex", "quadrature_degree": 1}
+    return exp(s.u) * s.v * (dx(metadata=custom) + ds(metadata=lumped)) + s.u**3 * s.v * dx(
+        metadata=lumped
+    )
+
+
+def functional(s):
+    return (exp(s.k) * inner(grad(s.u), grad(s.u)) + s.c * s.u + s.f) * dx + s.u * s.k * ds
+
+
+TAYLOR_HOOD = basix.ufl.mixed_element(
+    [basix.ufl.element("P", "triangle", 2, shape=(2,)), basix.ufl.element("P", "triangle", 1)]
+)
+SYMMETRIC = basix.ufl.element("P", "triangle", 1, shape=(2, 2), symmetry=True)
+FORMS = [
+    (darcy, "triangle", ("P", 1), {}),
+    (reaction, "quadrilateral", ("Q", 1), {}),
+    (reaction, "triangle", ("P", 2), {"gdim": 3}),
+    (heat_step, "interval", ("P", 2), {}),
+    (radiation, "interval", ("P", 3), {}),
+    (radiation, "tetrahedron", ("P", 4), {}),
+    (radiation, "quadrilateral", ("Q", 2), {"degree": 2}),
+    (streamline_diffusion, "triangle", ("P", 2), {"degree": 1}),
+    (interior_penalty, "interval", ("DG", 1), {}),
+    (interior_penalty, "triangle", ("DG", 2), {}),
+    (interior_penalty, "tetrahedron", ("DG", 3), {}),
+    (interior_penalty, "hexahedron", ("DG", 1), {}),
+    (upwind, "quadrilateral", ("DG", 0), {}),
+    (elasticity, "tetrahedron", ("P", 1, (3,)), {}),
+    (hyperelasticity, "quadrilateral", ("Q", 1, (2,)), {}),
+    (minimal_surface, "triangle", ("P", 2), {"degree": 2}),
+    (navier_stokes, "triangle", TAYLOR_HOOD, {}),
+    (tensor_square, "triangle", SYMMETRIC, {}),
+    (tensor_square, "triangle", ("DG", 1, (2, 2)), {}),
+    (subdomains, "triangle", ("P", 1), {}),
+    (listed_entities, "triangle", ("P", 2), {}),
+    (cell_sizes, "tetrahedron", ("P", 1), {}),
+    (math_functions, "interval", ("P", 1), {}),
+    (kinks, "triangle", ("P", 1), {}),
+    (guarded_root, "triangle", ("P", 1), {}),
+    (special_rules, "triangle", ("P", 1), {}),
+    (functional, "triangle", ("P", 2), {}),
+]
+
+
+@pytest.mark.parametrize(
+    ("form", "cell", "element", "options"), FORMS, ids=[f"{x[0].__name__}-{x[1]}" for x in FORMS]
+)
+def test_matches_dolfinx(form, cell, element, options):
+    s = setting(cell, element, **options)
+    check(form(s), s.varying)
