@@ -5,12 +5,12 @@ from difflib import get_close_matches
 
 import numpy as np
 import ufl
-from dolfinx import fem
 from dolfinx.mesh import Mesh, exterior_facet_indices
 
 from fxpils.errors import InputError
 from fxpils.fem.meshes.geometry import entity_measures, geometry_degree
 from fxpils.fem.meshes.raw import Group
+from fxpils.fem.meshes.subdomains import Subdomains
 
 MEASURES = {1: "length", 2: "area", 3: "volume"}
 
@@ -25,15 +25,13 @@ class Domain:
         self, mesh: Mesh, groups: Mapping[Group, np.ndarray], stray: Collection[Group] = ()
     ) -> None:
         self.mesh = mesh
-        self._groups = dict(sorted(groups.items(), key=lambda item: (-item[0].dim, item[0])))
+        self._groups = {g: groups[g] for g in sorted(groups, key=lambda g: (-g.dim, g))}
         self._stray = stray
         self._tdim = tdim = mesh.topology.dim
         for dims in ((tdim - 1, tdim), (tdim, tdim - 1), (tdim, tdim)):
             mesh.topology.create_connectivity(*dims)
         self._exterior = exterior_facet_indices(mesh.topology)
-        # DOLFINx needs all measures of one type in a form to share one list of (id, entities).
-        self._subdomain_data: dict[str, list[tuple[int, np.ndarray]]] = {}
-        self._subdomain_ids: dict[tuple[str, frozenset[Group]], int] = {}
+        self._subdomains: dict[str, Subdomains] = {}
 
     def cells(self, *groups: str | int) -> np.ndarray:
         """Indices of the groups' cells; of every cell if no group is given."""
@@ -46,7 +44,7 @@ class Domain:
     def entities(self, dim: int, *groups: str | int) -> np.ndarray:
         """Indices of the groups' entities of any dimension, such as 0 for tagged points."""
         if groups:
-            return self._union([self._find(dim, group) for group in groups])
+            return np.unique(np.concatenate([self._groups[self._find(dim, g)] for g in groups]))
         self.mesh.topology.create_connectivity(dim, self._tdim)
         return np.arange(self.mesh.topology.index_map(dim).size_local, dtype=np.int32)
 
@@ -83,7 +81,8 @@ class Domain:
         return self.summary()
 
     def _kind(self, dim: int) -> str:
-        return {0: "point", 1: "edge", self._tdim - 1: "facet", self._tdim: "cell"}.get(dim, "?")
+        kinds = {0: "point", 1: "edge", self._tdim - 1: "facet", self._tdim: "cell"}
+        return kinds.get(dim, f"{dim}D entity")
 
     def _size(self, dim: int, entities: np.ndarray) -> str:
         total = entity_measures(self.mesh, dim, entities).sum()
@@ -136,32 +135,11 @@ class Domain:
         listed = ", ".join(f"{self._kind(group.dim)}s {group}" for group in self._groups)
         return f"{message} Its groups are: {listed}."
 
-    def _union(self, groups: Collection[Group]) -> np.ndarray:
-        return np.unique(np.concatenate([self._groups[group] for group in groups]))
-
     def _measure(self, integral_type: str, keys: tuple[str | int, ...]) -> ufl.Measure:
-        if not keys:
-            return ufl.Measure(integral_type, self.mesh)
         dim = self._tdim if integral_type == "cell" else self._tdim - 1
-        groups = frozenset(self._find(dim, key) for key in keys)
-        data = self._subdomain_data.setdefault(integral_type, [])
-        if (integral_type, groups) not in self._subdomain_ids:
-            entities = np.concatenate([self._integrable(integral_type, g) for g in groups])
-            packed = fem.compute_integration_domains(
-                fem.IntegralType[integral_type], self.mesh.topology, np.unique(entities)
-            )
-            self._subdomain_ids[integral_type, groups] = len(data) + 1
-            data.append((len(data) + 1, packed))
-        subdomain_id = self._subdomain_ids[integral_type, groups]
-        return ufl.Measure(integral_type, self.mesh, subdomain_id, subdomain_data=data)
-
-    def _integrable(self, integral_type: str, group: Group) -> np.ndarray:
-        entities = self._groups[group]
-        if integral_type == "cell":
-            return entities
-        interior = integral_type == "interior_facet"
-        entities = entities[np.isin(entities, self._exterior, invert=interior)]
-        if not len(entities):
-            where, measure = ("on the boundary", "ds") if interior else ("inside the mesh", "dS")
-            raise InputError(f"Group {group} lies {where}. Integrate over it with {measure}.")
-        return entities
+        if integral_type not in self._subdomains:
+            groups = {
+                g: e for g, e in self._groups.items() if g.dim == dim and g not in self._stray
+            }
+            self._subdomains[integral_type] = Subdomains(self.mesh, integral_type, groups)
+        return self._subdomains[integral_type].measure({self._find(dim, key) for key in keys})

@@ -32,12 +32,18 @@ SHAPES = {
     "Tetrahedron": CellType.tetrahedron,
     "Hexahedron": CellType.hexahedron,
 }
+# Statements that fix a mesh's layout whatever the size, which gmsh cannot undo in its built-in
+# kernel. Comments and strings match first, as group 1, so that they are passed over.
+STRUCTURE = re.compile(
+    rb"""(//[^\n]*|/\*.*?\*/|"[^"]*"|'[^']*')|\b(?:Transfinite|Layers|Recombine)\b[^;]*;""",
+    re.DOTALL,
+)
 
 
 def read_msh(path: Path) -> RawMesh:
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
     # gmsh runs as a script whatever does not start like a mesh.
-    header = re.match(rb"\$MeshFormat\s+(\d)", content)
+    header = re.match(rb"\$MeshFormat\s+(?P<version>\d)\S*\s+(?P<binary>\d)", content)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("this is a Git LFS pointer. Fetch the mesh with `git lfs pull`.")
     if not content:
@@ -49,24 +55,38 @@ def read_msh(path: Path) -> RawMesh:
         )
     if not re.search(rb"\$End\w+\s*\Z", content[-1000:]):
         raise InputError("the file is cut short: its last section has no $End. Save it again.")
+    if header["binary"] == b"0":
+        content = re.sub(rb"\r\n?", b"\n", content)
     with TemporaryDirectory() as folder:
         copy = Path(folder, "mesh.msh")  # away from NAME.msh.opt, which gmsh would run
         copy.write_bytes(content)
-        return _run_worker("open_mesh", copy, path, legacy=header[1] == b"2")
+        return _run_worker("open_mesh", copy, path, legacy=header["version"] == b"2")
 
 
 def read_geo(path: Path, size: float | None, order: int | None, max_dim: int) -> RawMesh:
     content = path.read_bytes()
-    script = path.absolute()
+    # gmsh silently drops most of a last line that has no newline.
+    mended = content.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n") + b"\n"
+    if size is not None:
+        mended = STRUCTURE.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), mended)
+    script = path.parent.resolve() / path.name
     with TemporaryDirectory() as folder:
-        # gmsh silently drops most of a last line that has no newline, so it gets a mended copy,
-        # beside links to the files that the script may include.
-        if not content.endswith(b"\n") or content.startswith(codecs.BOM_UTF8):
-            for neighbour in set(script.parent.iterdir()) - {script}:
-                Path(folder, neighbour.name).symlink_to(neighbour)
-            script = Path(folder, path.name)
-            script.write_bytes(content.removeprefix(codecs.BOM_UTF8) + b"\n")
+        if mended != content:
+            script = _stand_in(script, mended, folder)
         return _run_worker("mesh_script", script, path, size=size, order=order, max_dim=max_dim)
+
+
+def _stand_in(script: Path, content: bytes, folder: str) -> Path:
+    """A changed copy of a script, among links to the files that it may include."""
+    copy = Path(folder, *script.parts[1:])
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_bytes(content)
+    for level in script.parents[: 1 + content.count(b"../")]:
+        for neighbour in level.iterdir():
+            link = Path(folder, *neighbour.parts[1:])
+            if not link.exists():
+                link.symlink_to(neighbour)
+    return copy
 
 
 def read_model(model: Any) -> RawMesh:

@@ -36,7 +36,8 @@ RUN = 4096  # elements of a mixed topology that are looked at in one step
 
 
 def read_xdmf(path: Path, facets: Path | None) -> RawMesh:
-    points, blocks = None, []
+    points = None
+    blocks: list[Block] = []
     for file in [path, facets] if facets else [path]:
         try:
             grids = parse(file).findall("Domain/Grid[Topology]")

@@ -21,7 +21,7 @@ def export(model: Any, groups_are_entities: bool = False) -> dict[str, Any]:
     """A model's nodes and elements as arrays, with a JSON `index` that describes them."""
     node_tags, coordinates, _ = model.mesh.getNodes(returnParametricCoord=False)
     arrays = {"node_tags": node_tags, "points": np.reshape(coordinates, (-1, 3))}
-    groups = {group for group in model.getPhysicalGroups() if not groups_are_entities}
+    groups = set() if groups_are_entities else set(model.getPhysicalGroups())
     grouped_dims = {dim for dim, _ in groups if not gmsh.option.getNumber("Mesh.SaveAll")}
     blocks: list[dict[str, Any]] = []
     for dim, tag in model.getEntities():
@@ -71,6 +71,8 @@ def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) 
         gmsh.model.mesh.generate(dim)
     elif order is not None:
         gmsh.model.mesh.setOrder(order)
+    if size is not None:
+        refuse_other_sizes(size)
     return export(gmsh.model)
 
 
@@ -100,7 +102,7 @@ def refuse_too_many_cells(dim: int) -> None:
     size = largest_size()
     low, high = np.reshape(gmsh.model.getBoundingBox(-1, -1), (2, 3))
     width = max(high - low)
-    cell = UNIT_CELL[dim] * size**dim
+    cell = UNIT_CELL[dim] * min(size, width) ** dim
     if width**dim < MAX_CELLS * cell:
         return
     # The bounding box overrates a slender shape, so measure it on a coarse mesh.
@@ -115,6 +117,19 @@ def refuse_too_many_cells(dim: int) -> None:
             f"an element size of {size:g} gives about {count:.0e} cells, and the limit is "
             f"{MAX_CELLS:,}. The geometry is {width:g} across; choose a larger size"
         )
+
+
+def refuse_other_sizes(size: float) -> None:
+    """Catch a structured layout that the size did not reach, as one in an included file."""
+    for _, curve in gmsh.model.getEntities(1):
+        for edges in gmsh.model.mesh.getElements(1, curve)[1]:
+            wanted = gmsh.model.mesh.getElementQualities(edges, "volume").sum() / size
+            # gmsh gives a small circle more edges, and may split each to make quadrilaterals.
+            if not 0.9 * wanted <= len(edges) <= 2 * (wanted + 8):
+                sys.exit(
+                    f"curve {curve} keeps {len(edges)} edges whatever the size. Move Transfinite "
+                    "and Layers statements into the main file, or leave the size out"
+                )
 
 
 def main(job: str, arguments: str, destination: str) -> None:
