@@ -154,6 +154,10 @@ def interior_penalty(s):
     return (penalty - dot(flux, jump(s.v, s.n))) * dS(degree=3)
 
 
+def one_sided(s):
+    return exp(s.u * s.k)("+") * s.v("+") * dS(degree=3) + exp(s.u) * s.v * ds(degree=3)
+
+
 def upwind(s):
     speed = dot(s.b - s.x, s.n)("+")
     return speed * ufl.conditional(speed > 0, s.u("+"), s.u("-")) * jump(s.v) * dS
@@ -182,6 +186,15 @@ def navier_stokes(s):
 
 def tensor_square(s):
     return inner(s.u * s.u + s.k * ufl.outer(s.b, div(s.u)), s.v) * dx
+
+
+def stress_and_pressure(s):
+    (stress, p), (tau, q) = ufl.split(s.u), ufl.split(s.v)
+    return (p * inner(stress, tau) + ufl.det(stress) * q + p * q) * dx
+
+
+def curvature(s):
+    return s.k * inner(grad(grad(s.u)), grad(grad(s.v))) * dx(degree=3)
 
 
 def subdomains(s):
@@ -236,9 +249,8 @@ def functional(s):
     return (exp(s.k) * inner(grad(s.u), grad(s.u)) + s.c * s.u + s.f) * dx + s.u * s.k * ds
 
 
-TAYLOR_HOOD = basix.ufl.mixed_element(
-    [basix.ufl.element("P", "triangle", 2, shape=(2,)), basix.ufl.element("P", "triangle", 1)]
-)
+P1 = basix.ufl.element("P", "triangle", 1)
+TAYLOR_HOOD = basix.ufl.mixed_element([basix.ufl.element("P", "triangle", 2, shape=(2,)), P1])
 SYMMETRIC = basix.ufl.element("P", "triangle", 1, shape=(2, 2), symmetry=True)
 FORMS = [
     (darcy, "triangle", ("P", 1), {}),
@@ -248,11 +260,12 @@ FORMS = [
     (radiation, "interval", ("P", 3), {}),
     (radiation, "tetrahedron", ("P", 4), {}),
     (radiation, "quadrilateral", ("Q", 2), {"degree": 2}),
-    (streamline_diffusion, "triangle", ("P", 2), {"degree": 1}),
+    (streamline_diffusion, "triangle", ("P", 2), {}),
     (interior_penalty, "interval", ("DG", 1), {}),
     (interior_penalty, "triangle", ("DG", 2), {}),
     (interior_penalty, "tetrahedron", ("DG", 3), {}),
     (interior_penalty, "hexahedron", ("DG", 1), {}),
+    (one_sided, "tetrahedron", ("P", 2), {}),
     (upwind, "quadrilateral", ("DG", 0), {}),
     (elasticity, "tetrahedron", ("P", 1, (3,)), {}),
     (hyperelasticity, "quadrilateral", ("Q", 1, (2,)), {}),
@@ -260,6 +273,8 @@ FORMS = [
     (navier_stokes, "triangle", TAYLOR_HOOD, {}),
     (tensor_square, "triangle", SYMMETRIC, {}),
     (tensor_square, "triangle", ("DG", 1, (2, 2)), {}),
+    (stress_and_pressure, "triangle", basix.ufl.mixed_element([SYMMETRIC, P1]), {}),
+    (curvature, "triangle", ("P", 3), {"degree": 2}),
     (subdomains, "triangle", ("P", 1), {}),
     (listed_entities, "triangle", ("P", 2), {}),
     (cell_sizes, "tetrahedron", ("P", 1), {}),
@@ -277,3 +292,201 @@ FORMS = [
 def test_matches_dolfinx(form, cell, element, options):
     s = setting(cell, element, **options)
     check(form(s), s.varying)
+
+
+LEAVES = [
+    lambda s: s.u,
+    lambda s: s.k,
+    lambda s: s.c,
+    lambda s: s.f,
+    lambda s: s.b[1],
+    lambda s: s.x[0],
+    lambda s: s.u.dx(1),
+    lambda s: dot(s.b, grad(s.k)),
+    lambda s: dot(grad(s.f), grad(s.u)),
+]
+OPERATORS = [
+    lambda a, b: a + b,
+    lambda a, b: a - 2 * b,
+    lambda a, b: a * b,
+    lambda a, b: a / (1 + b**2),
+    lambda a, b: sin(a) * b,
+    lambda a, b: ufl.max_value(a, b + 0.1),
+    lambda a, b: ufl.conditional(a < 0.45, b, -a),
+    lambda a, b: dot(ufl.as_vector([a, 1]), ufl.as_vector([3, b])),
+]
+
+
+def expressions(depth):
+    if depth == 0:
+        return st.sampled_from(LEAVES)
+    operand = expressions(depth - 1)
+    return st.builds(
+        lambda operator, a, b: lambda s: operator(a(s), b(s)),
+        st.sampled_from(OPERATORS),
+        operand,
+        operand | st.sampled_from(LEAVES),
+    )
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["triangle", "quadrilateral", "tetrahedron"]),
+    st.sampled_from([("Lagrange", 1), ("Lagrange", 2), ("DG", 1)]),
+    st.sampled_from([dx, ds, dS]),
+    expressions(2),
+    expressions(2),
+)
+def test_generated_forms_match_dolfinx(cell, element, measure, source, flux):
+    s = setting(cell, element)
+    integrand = (s.u + source(s)) * s.v + flux(s) * s.v.dx(0)
+    if measure is dS:
+        integrand = integrand("+") + s.k * integrand("-")
+    check(integrand * measure(degree=3), s.varying)
+
+
+def test_blocks_of_a_mixed_function_space():
+    s = setting("triangle", ("P", 2, (2,)))
+    v, q = ufl.TestFunctions(ufl.MixedFunctionSpace(s.V, s.k.function_space))
+    form = (dot(grad(s.u) * s.u, v) - s.k * div(v) + (div(s.u) + s.k**2) * q) * dx
+    for block in ufl.extract_blocks(fix_quadrature(form)):
+        check(block, s.varying)
+
+
+def test_plain_measures_mix_with_tagged_ones():
+    s = setting()
+    tagged = ufl.Measure("ds", s.mesh, subdomain_data=tags(s.mesh, 1))
+    fields = random_fields(s.varying)
+    expected = assemble(s.u**2 * s.v * tagged + s.k * s.v * tagged(2), s.varying, fields)
+    form = s.u**2 * s.v * ds + s.k * s.v * tagged(2)
+    assert_close(discretize(form, s.varying)(fields), expected)
+    assert_close(torch.tensor(assemble(fix_quadrature(form), s.varying, fields)), expected)
+
+
+def test_affine_terms_become_matrices():
+    s = setting("interval", ("P", 2))
+    batched = discretize(heat_step(s), s.varying)
+    assert {type(term) for term in batched.terms} == {MatrixTerm, ScaledTerm}
+
+
+@pytest.mark.parametrize("form", [heat_step, streamline_diffusion, functional])
+def test_first_and_second_derivatives_in_every_field(form):
+    s = setting("triangle", ("P", 2))
+    batched = discretize(form(s), s.varying)
+    point = tuple(x.requires_grad_() for x in random_fields(s.varying).values())
+
+    def evaluate(*tensors):
+        return batched(dict(zip(s.varying, tensors, strict=True)))
+
+    assert torch.autograd.gradcheck(evaluate, point, fast_mode=True)
+    assert torch.autograd.gradgradcheck(evaluate, point, fast_mode=True)
+
+
+@pytest.mark.parametrize("form", [reaction, interior_penalty, functional])
+def test_chunks_and_single_precision_change_nothing(form, monkeypatch):
+    s = setting("triangle", ("DG", 2))
+    batched, fields = discretize(form(s), s.varying), random_fields(s.varying, batch=35)
+
+    def value_and_gradient(dtype):
+        cast = {name: x.to(dtype).requires_grad_() for name, x in fields.items()}
+        with torch.autocast("cpu"):  # A network's lower precision must not reach the form.
+            value = batched(cast)
+        assert value.dtype == dtype
+        return value.detach(), *torch.autograd.grad(value.square().sum(), cast["u"])
+
+    expected = value_and_gradient(torch.float64)
+    monkeypatch.setattr(quadrature, "_THREAD_CHUNK", 500)
+    monkeypatch.setattr(quadrature, "_BATCH_CHUNK", 16)
+    monkeypatch.setattr(quadrature, "_KEPT", 2000)
+    for actual, reference in zip(value_and_gradient(torch.float32), expected, strict=True):
+        assert_close(actual, reference.numpy(), 1e-5)
+
+
+def test_a_small_domain_far_from_the_origin_keeps_its_digits():
+    s = setting("quadrilateral", ("Q", 1))
+    form, fields = exp(s.k) * inner(grad(s.u), grad(s.v)) * dx, random_fields(s.varying)
+    x = s.mesh.geometry.x
+    x[:] = np.round(x * 2**10) / 2**20  # So that the move below is exact.
+    expected = assemble(form, s.varying, fields)
+    x[:, :2] += 2**22
+    assert_close(discretize(form, s.varying)(fields), expected)
+
+
+def test_other_coefficients_are_frozen_and_left_alone():
+    s = setting()
+    fields = random_fields(s.varying, batch=1)
+    form = darcy(s) + s.c * s.u * s.v * dx
+    expected = assemble(form, s.varying, fields)
+    batched = discretize(form, {"u": s.u})
+    for name, coefficient in s.varying.items():
+        np.testing.assert_array_equal(values_of(coefficient), fields[name][0])
+        values_of(coefficient)[:] = 0
+    s.f.x.array[:] = 0
+    assert_close(batched({"u": fields["u"]}), expected)
+
+
+@pytest.mark.parametrize("boundary_term", [lambda s: s.u, lambda s: s.c * s.u, lambda s: s.u * s.k])
+def test_boundary_data_is_supported_on_the_boundary(boundary_term):
+    s = setting("triangle", ("P", 2))
+    batched = discretize(boundary_term(s) * s.v * ds + s.k**2 * s.v * dx, s.varying)
+    boundary = fem.locate_dofs_topological(s.V, 1, mesh.exterior_facet_indices(s.mesh.topology))
+    np.testing.assert_array_equal(batched.support("u"), np.sort(boundary))
+    np.testing.assert_array_equal(batched.support("k"), np.arange(s.k.x.array.size))
+    assert batched.support("b").size == 0
+
+
+def rebuild(data):
+    """A copy through the types that can be saved; any other fails."""
+    if dataclasses.is_dataclass(data):
+        return type(data)(*(rebuild(getattr(data, x.name)) for x in dataclasses.fields(data)))
+    if type(data) in (list, tuple):
+        return type(data)(map(rebuild, data))
+    if type(data) is dict:
+        assert all(type(key) is str for key in data)
+        return {key: rebuild(value) for key, value in data.items()}
+    assert type(data) in (str, int, float, np.ndarray, sp.csr_array)
+    return data
+
+
+def test_a_batched_form_is_plain_data():
+    s = setting("interval", ("P", 2))
+    batched, fields = discretize(heat_step(s) + radiation(s), s.varying), random_fields(s.varying)
+    assert torch.equal(rebuild(batched)(fields), batched(fields))
+
+
+def function_in(s, element):
+    return fem.Function(fem.functionspace(s.mesh, element))
+
+
+def tagged_dx(s, dim=2):
+    return ufl.Measure("dx", s.mesh, subdomain_data=tags(s.mesh, dim))
+
+
+REFUSALS = {
+    "RT": lambda s: s.u * div(function_in(s, ("RT", 1))) * s.u * s.v * dx,
+    "N1E": lambda s: s.u * ufl.TestFunction(fem.functionspace(s.mesh, ("N1curl", 1)))[0] * dx,
+    "quadrature element": lambda s: (
+        function_in(s, basix.ufl.quadrature_element("triangle", degree=2)) * s.v * dx
+    ),
+    "complex scalars": lambda s: 1j * s.u * s.v * dx,
+    "complex coefficients": lambda s: fem.Function(s.V, dtype=np.complex128) * s.v * dx,
+    "vertex integral": lambda s: s.u * s.v * ufl.dP,
+    "several meshes": lambda s: setting().u * s.v * dx(s.mesh),
+    "BesselJ": lambda s: ufl.bessel_J(1, s.u) * s.v * dx,
+    "CellAvg": lambda s: ufl.cell_avg(s.u) * s.u * s.v * dx,
+    "not linear in its test function": lambda s: s.u * s.v * dx + s.f * ds,
+    "prism": lambda s: 1 * dx(mesh.create_unit_cube(MPI.COMM_SELF, 1, 1, 1, mesh.CellType.prism)),
+    "trial function": lambda s: ufl.TrialFunction(s.V) * s.v * dx,
+    r"ds\(1\), but no exterior facet": lambda s: s.u * s.v * ds(1),
+    r"dx\(9\), but no cell": lambda s: s.u * s.v * tagged_dx(s)((1, 9)),
+    "different subdomain_data": lambda s: s.u * s.v * tagged_dx(s)(1) + s.v * tagged_dx(s)(2),
+    "dimension 1": lambda s: s.u * s.v * tagged_dx(s, 1)(1),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_what_is_unsupported_is_refused_by_name(name):
+    s = setting()
+    form = REFUSALS[name](s)
+    with pytest.raises(InputError, match=name):
+        discretize(form, s.varying)

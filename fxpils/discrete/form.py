@@ -58,7 +58,7 @@ class BatchedForm:
         if not self.terms:
             return total.repeat(len(field), 1)
         for term in self.terms:
-            total = term(fields) + total
+            total = total + term(fields)
         return total
 
     def support(self, name: str) -> np.ndarray:

@@ -5,6 +5,7 @@ Rows are quadrature points or local dofs. Entities come last so that every kerne
 contiguous inner loop, however small the batch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from fxpils.discrete.linear import Table
 
 
 def _gather(field: Tensor, dofs: Tensor) -> Tensor:
-    return field.index_select(1, dofs.flatten()).view(len(field), *dofs.shape[1:])
+    return field[:, None].expand(-1, dofs.shape[1], -1).gather(2, dofs.expand(len(field), -1, -1))
 
 
 def _contract(table: Tensor, x: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ def _contract(table: Tensor, x: Tensor) -> Tensor:
 
 
 _ELEMENTWISE = (
-    "add mul div pow addcmul abs sign sqrt exp log erf minimum maximum cos sin tan cosh sinh tanh "
+    "add mul div pow addcmul abs sign sqrt log erf minimum maximum cos sin tan cosh sinh tanh "
     "acos asin atan atan2 eq ne lt le gt ge logical_and logical_or logical_not"
 )
 
@@ -37,6 +38,7 @@ POWERS: dict[float | None, str] = {p: f"pow {p}" for p in (-2, -1, -0.5, 0.5, 2,
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _ELEMENTWISE.split()},
     **{name: partial(torch.pow, exponent=power) for power, name in POWERS.items()},
+    "exp": lambda x: torch.exp2(x * math.log2(math.e)),  # Faster than torch.exp on CPUs.
     "where": lambda condition, true, false: torch.where(condition.bool(), true, false),
     "stack": lambda *rows: torch.cat(torch.broadcast_tensors(*rows), dim=1),
     "gather": _gather,
@@ -44,8 +46,13 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 """All that a program can do."""
 
-_Step = tuple[int, Callable[..., Tensor], Sequence[int], list[int]]
+Registers = tuple[int, ...]
+
+_Step = tuple[int, Callable[..., Tensor], Registers, list[int]]
 """The register to fill, the operation, its operands, and the registers that are then free."""
+
+_Plan = tuple[list[int], list[_Step]]
+"""The constants to load, and the steps to take."""
 
 
 @dataclass(eq=False)
@@ -55,19 +62,21 @@ class Program:
     inputs: int
     constants: list[Table]
     operations: list[str]
-    operands: list[tuple[int, ...]]
+    operands: list[Registers]
 
     def __post_init__(self) -> None:
-        self._plans: dict[tuple[int, ...], tuple[list[int], list[_Step]]] = {}
+        self._plans: dict[tuple[Registers, Registers], _Plan] = {}
 
     def run(
-        self, inputs: Sequence[Tensor], outputs: tuple[int, ...], entities: slice
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Registers,
+        entities: slice,
+        known: dict[int, Tensor],
     ) -> list[Tensor]:
-        """The registers ``outputs`` on some entities, computing only what those depend on."""
-        if outputs not in self._plans:
-            self._plans[outputs] = self._plan(outputs)
-        constants, steps = self._plans[outputs]
-        registers = dict(enumerate(inputs))
+        """The ``outputs`` on some entities, computing only what is needed and not ``known``."""
+        constants, steps = self._plan(outputs, tuple(known))
+        registers = dict(enumerate(inputs)) | known
         for register in constants:
             values = self.constants[register - self.inputs].like(inputs[0])
             registers[register] = values[..., entities] if values.shape[2] > 1 else values
@@ -77,12 +86,23 @@ class Program:
                 del registers[i]
         return [registers[i] for i in outputs]
 
-    def _plan(self, outputs: tuple[int, ...]) -> tuple[list[int], list[_Step]]:
+    def shared(self, earlier: Registers, later: Registers) -> Registers:
+        """The results on the way to ``earlier`` from which a run for ``later`` can start."""
+        computed = tuple(step[0] for step in self._plan(earlier, ())[1])
+        read = {i for step in self._plan(later, computed)[1] for i in step[2]}
+        return tuple(i for i in computed if i in read or i in later)
+
+    def _plan(self, outputs: Registers, known: Registers) -> _Plan:
+        if (outputs, known) not in self._plans:
+            self._plans[outputs, known] = self._make_plan(outputs, known)
+        return self._plans[outputs, known]
+
+    def _make_plan(self, outputs: Registers, known: Registers) -> _Plan:
         first = self.inputs + len(self.constants)
-        needed, steps = set(outputs), []
-        for i, operands in reversed(list(enumerate(self.operands))):
-            if first + i in needed:
-                last_uses = list(set(operands) - needed)
-                steps.append((first + i, OPERATIONS[self.operations[i]], operands, last_uses))
+        needed, given, steps = set(outputs), set(known), []
+        for register, operands in reversed(list(enumerate(self.operands, first))):
+            if register in needed and register not in given:
+                operation = OPERATIONS[self.operations[register - first]]
+                steps.append((register, operation, operands, list(set(operands) - needed)))
                 needed.update(operands)
         return [i for i in needed if self.inputs <= i < first], steps[::-1]

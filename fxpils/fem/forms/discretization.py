@@ -7,13 +7,15 @@ import numpy as np
 import scipy.sparse as sp
 import ufl
 from dolfinx import fem
+from dolfinx.fem import petsc
 from ufl.algorithms import compute_form_data
+from ufl.algorithms.check_arities import ArityMismatch, check_form_arity
 
 from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.discrete.quadrature import QuadratureTerm
 from fxpils.errors import InputError
-from fxpils.fem.assembly import assemble_matrix, assemble_vector, compile_form
+from fxpils.fem.assembly import assemble_vector, compile_form
 from fxpils.fem.forms.measures import entities_of, fix_quadrature, mesh_of
 from fxpils.fem.forms.points import Side, components, quadrature
 from fxpils.fem.forms.splitting import FIXED, Affine, split
@@ -26,7 +28,8 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
 
     All of its other coefficients are frozen at their present values.
     """
-    _check(form, varying)
+    pinned = fix_quadrature(form)
+    _check(pinned, varying)
     size = 1
     for test in form.arguments():
         space = test.ufl_function_space()
@@ -34,13 +37,15 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
     names = {coefficient: name for name, coefficient in varying.items()}
 
     integrals: dict[Affine | None, list[ufl.Integral]] = defaultdict(list)
-    for integral in fix_quadrature(form).integrals():
+    for integral in pinned.integrals():
         for kind, part in split(integral.integrand(), names).items():
             if not isinstance(part, ufl.classes.Zero):
                 integrals[kind].append(integral.reconstruct(integrand=part))
 
-    by_factor = defaultdict(lambda: BatchedForm(Table(np.zeros(size)), []))  # type: ignore[var-annotated]
+    by_factor: dict[ufl.core.expr.Expr, BatchedForm]
+    by_factor = defaultdict(lambda: BatchedForm(Table(np.zeros(size)), []))
     total = by_factor[FIXED.factor]
+    others: list[QuadratureTerm] = []
     for kind, group in integrals.items():
         # A block of a MixedFunctionSpace is assembled like any form on its own space.
         plain = {v: ufl.TestFunction(v.ufl_function_space()) for v in form.arguments()}
@@ -48,7 +53,7 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
         if part.empty():
             continue
         if kind is None:
-            total.terms.extend(_quadrature_terms(part, varying, size))
+            others.extend(_quadrature_terms(part, varying, size))
         elif kind.function is None:
             by_factor[kind.factor].vector = Table(_vector(part))
         else:
@@ -57,6 +62,7 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
     for factor, scaled in by_factor.items():
         if scaled is not total:
             total.terms.append(ScaledTerm(_factor_term(factor, form, varying), scaled))
+    total.terms.extend(others)  # Last, so that the sum keeps the matrices' layout in memory.
     return total
 
 
@@ -69,7 +75,13 @@ def _matrix(form: ufl.Form, function: fem.Function) -> sp.csr_array:
     """The matrix of a form that is linear in ``function``; a functional's has one row."""
     rank = len(form.arguments())
     form = ufl.replace(form, {function: ufl.Argument(function.function_space, rank)})
-    matrix = assemble_matrix(compile_form(form)) if rank else sp.csr_array(_vector(form)[None])
+    if not rank:
+        return sp.csr_array(_vector(form)[None])
+    # DOLFINx's own matrices cannot have rows and columns of different block sizes.
+    assembled = petsc.assemble_matrix(compile_form(form))
+    assembled.assemble()
+    matrix = sp.csr_array(assembled.getValuesCSR()[::-1], shape=assembled.size)
+    assembled.destroy()
     matrix.eliminate_zeros()
     return matrix
 
@@ -111,6 +123,13 @@ def _check(form: ufl.Form, varying: dict[str, Coefficient]) -> None:
             "The form has more than one test or trial function. Give a residual with one test "
             "function, in which the unknown is a Function, or a functional with none."
         )
+    try:
+        check_form_arity(form, form.arguments())
+    except ArityMismatch as error:
+        raise InputError(
+            f"The form is not linear in its test function ({error}). Multiply each term by the "
+            "test function once."
+        ) from None
     if len(set(varying.values())) < len(varying):
         raise InputError(
             f"One Function or Constant has several of the names {list(varying)}. Name each once."

@@ -72,6 +72,8 @@ class Graph:
         """Apply a table with the axes ``(new rows, rows, entities)``."""
         if x.rows == 1:
             return self.mul(self.fixed(table.sum(axis=1)), x)
+        if x.operation == "contract" and len(table) == 1 and x.operands[0].value is not None:
+            table, x = np.einsum("pq...,qn...->pn...", table, x.operands[0].value), x.operands[1]
         return self.node("contract", (self.array(table), x), len(table))
 
     def node(self, operation: str, operands: tuple[Node, ...], rows: int) -> Node:
@@ -100,6 +102,11 @@ class Graph:
                 (p, x), (q, y) = self._scaled(a), self._scaled(b)
                 if x is y and x.value is None:
                     return self.mul(self.add(p, q), x)
+                if p.number and q.number and self.one not in (p, q):
+                    # One product is left, and it can merge with the next fixed factor.
+                    if (abs(p.number), x.index) < (abs(q.number), y.index):
+                        p, x, q, y = q, y, p, x
+                    return self.mul(p, self.add(x, self.mul(self.apply("div", q, p), y)))
             case "mul", (a, b):
                 if self.zero in operands:
                     return self.zero

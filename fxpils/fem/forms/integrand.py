@@ -110,7 +110,8 @@ class Expansion:
         return self._terminal(expr, component)
 
     def _terminal(self, expr: classes.Expr, component: Component) -> Node:
-        side, directions = self._sides[0], ()
+        side = self._sides[0]
+        directions: Component = ()
         while isinstance(expr, _MODIFIERS):
             if isinstance(expr, classes.NegativeRestricted):
                 side = self._sides[-1]

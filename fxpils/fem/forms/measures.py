@@ -58,7 +58,7 @@ def fix_quadrature(form: ufl.Form) -> ufl.Form:
 
 def mesh_of(form: ufl.Form) -> mesh.Mesh:
     domain = form.ufl_domain()
-    return mesh.Mesh(domain.ufl_cargo(), ufl.Mesh(domain.ufl_coordinate_element()))
+    return mesh.Mesh(domain.ufl_cargo(), domain)
 
 
 def entities_of(domain: mesh.Mesh, kind: str, tag: int | str, data: Any) -> np.ndarray:
@@ -106,6 +106,14 @@ def _check_supported(form: ufl.Form) -> None:
             "The form involves several meshes, which fxpils does not support. Define all of its "
             "functions and measures on one mesh."
         )
+    domain = mesh_of(form)
+    if domain.basix_cell().name in ("prism", "pyramid"):
+        raise InputError(
+            f"The mesh has {domain.basix_cell().name} cells, which fxpils does not support. Use "
+            "tetrahedra or hexahedra."
+        )
+    if domain.comm.size > 1:
+        raise InputError("The mesh is split among several ranks. Create it on MPI.COMM_SELF.")
     for integral in form.integrals():
         if integral.integral_type() not in _MEASURES:
             raise InputError(

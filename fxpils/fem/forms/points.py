@@ -124,9 +124,11 @@ def components(
     """For each reference component of a space, its element and its ``(cells, dofs)``."""
     element = space.ufl_element()
     if element.is_mixed:
-        parts = range(space.num_sub_spaces)
+        parts = list(range(space.num_sub_spaces))
         return [pair for i in parts for pair in components(space.sub(i), f"{name}[{i}]")]
     if element.sub_elements:
         scalar = scalar_element(element, name)
-        return [(scalar, space.sub(i).dofmap.list) for i in range(element.block_size)]
+        # A symmetric tensor counts all of its entries, but refers to the first few only.
+        parts = [i % element.block_size for i in range(element.reference_value_size)]
+        return [(scalar, space.sub(i).dofmap.list) for i in parts]
     return [(scalar_element(element, name), space.dofmap.list)]
