@@ -2,6 +2,7 @@
 
 import dataclasses
 from types import SimpleNamespace
+from unittest import mock
 
 import basix.ufl
 import numpy as np
@@ -17,8 +18,9 @@ from ufl import avg, div, dot, dS, ds, dx, exp, grad, inner, jump, sin
 
 from fxpils.discrete import quadrature
 from fxpils.discrete.form import MatrixTerm, ScaledTerm
+from fxpils.discrete.sparse import SparseTerm
 from fxpils.errors import InputError
-from fxpils.fem.forms import discretization, discretize, fix_quadrature
+from fxpils.fem.forms import discretization, discretize, fix_quadrature, term
 from fxpils.fem.spaces import values_of
 
 
@@ -99,11 +101,14 @@ def assert_close(actual, expected, tolerance=1e-10):
     np.testing.assert_allclose(actual.detach(), expected, 0, tolerance * abs(expected).max())
 
 
+def positional(batched, names):
+    return lambda *tensors: batched(dict(zip(names, tensors, strict=True)))
+
+
 def check(form, varying):
     """Compare the values, the Jacobian's action and its transpose with DOLFINx's."""
-    batched = discretize(form, varying)
     fields, steps = random_fields(varying), random_fields(varying, seed=1)
-    assert_close(batched(fields), assemble(form, varying, fields))
+    residual = assemble(form, varying, fields)
 
     pinned, directions, terms = fix_quadrature(form), {}, []
     for name, x in varying.items():
@@ -114,16 +119,17 @@ def check(form, varying):
             steps[name] *= 0  # UFL cannot differentiate in a Constant; gradcheck covers those.
     values = fields | {f"d{name}": step for name, step in steps.items()}
     expected = assemble(sum(terms), varying | directions, values)
-
-    def evaluate(*tensors):
-        return batched(dict(zip(fields, tensors, strict=True)))
-
     point, step = tuple(fields.values()), tuple(steps.values())
-    assert_close(torch.autograd.functional.jvp(evaluate, point, step)[1], expected)
     seed = torch.tensor(np.random.default_rng(2).uniform(0.5, 1, expected.shape))
-    _, gradients = torch.autograd.functional.vjp(evaluate, point, seed)
-    paired = sum((g * d).sum() for g, d in zip(gradients, step, strict=True))
-    assert abs(paired - (seed.numpy() * expected).sum()) < 1e-10 * abs(expected).sum()
+
+    for budget in (0, 1000):  # With no sparse terms, and with all that are possible.
+        with mock.patch.object(term, "_ENTRIES_PER_ROW", budget):
+            evaluate = positional(discretize(form, varying), varying)
+        assert_close(evaluate(*point), residual)
+        assert_close(torch.autograd.functional.jvp(evaluate, point, step)[1], expected)
+        _, gradients = torch.autograd.functional.vjp(evaluate, point, seed)
+        paired = sum((g * d).sum() for g, d in zip(gradients, step, strict=True))
+        assert abs(paired - (seed.numpy() * expected).sum()) < 1e-10 * abs(expected).sum()
 
 
 def darcy(s):
@@ -132,6 +138,10 @@ def darcy(s):
 
 def reaction(s):
     return darcy(s) + s.u**3 * s.v * dx
+
+
+def conduction(s):
+    return (s.k + s.u**2) * inner(grad(s.u), grad(s.v)) * dx(degree=1)
 
 
 def heat_step(s):
@@ -366,23 +376,24 @@ def test_plain_measures_mix_with_tagged_ones():
 def test_affine_terms_become_matrices():
     s = setting("interval", ("P", 2))
     batched = discretize(heat_step(s), s.varying)
-    assert {type(term) for term in batched.terms} == {MatrixTerm, ScaledTerm}
+    assert set(map(type, batched.terms)) == {MatrixTerm, ScaledTerm}
 
 
-@pytest.mark.parametrize("form", [heat_step, streamline_diffusion, functional])
+def test_polynomials_of_low_order_become_sparse_terms():
+    s = setting("triangle", ("DG", 2))
+    assert list(map(type, discretize(conduction(s), s.varying).terms)) == [SparseTerm]
+
+
+@pytest.mark.parametrize("form", [heat_step, conduction, streamline_diffusion, functional])
 def test_first_and_second_derivatives_in_every_field(form):
     s = setting("triangle", ("P", 2))
-    batched = discretize(form(s), s.varying)
+    evaluate = positional(discretize(form(s), s.varying), s.varying)
     point = tuple(x.requires_grad_() for x in random_fields(s.varying).values())
-
-    def evaluate(*tensors):
-        return batched(dict(zip(s.varying, tensors, strict=True)))
-
     assert torch.autograd.gradcheck(evaluate, point, fast_mode=True)
     assert torch.autograd.gradgradcheck(evaluate, point, fast_mode=True)
 
 
-@pytest.mark.parametrize("form", [reaction, interior_penalty, functional])
+@pytest.mark.parametrize("form", [reaction, conduction, interior_penalty, functional])
 def test_chunks_and_single_precision_change_nothing(form, monkeypatch):
     s = setting("triangle", ("DG", 2))
     batched, fields = discretize(form(s), s.varying), random_fields(s.varying, batch=35)
@@ -396,7 +407,7 @@ def test_chunks_and_single_precision_change_nothing(form, monkeypatch):
 
     expected = value_and_gradient(torch.float64)
     monkeypatch.setattr(quadrature, "_THREAD_CHUNK", 500)
-    monkeypatch.setattr(quadrature, "_BATCH_CHUNK", 16)
+    monkeypatch.setattr(quadrature, "BATCH_CHUNK", 16)
     monkeypatch.setattr(quadrature, "_KEPT", 2000)
     for actual, reference in zip(value_and_gradient(torch.float32), expected, strict=True):
         assert_close(actual, reference.numpy(), 1e-5)
@@ -425,7 +436,9 @@ def test_other_coefficients_are_frozen_and_left_alone():
     assert_close(batched({"u": fields["u"]}), expected)
 
 
-@pytest.mark.parametrize("boundary_term", [lambda s: s.u, lambda s: s.c * s.u, lambda s: s.u * s.k])
+@pytest.mark.parametrize(
+    "boundary_term", [lambda s: s.u, lambda s: s.c * s.u, lambda s: s.u * s.k, lambda s: exp(s.u)]
+)
 def test_boundary_data_is_supported_on_the_boundary(boundary_term):
     s = setting("triangle", ("P", 2))
     batched = discretize(boundary_term(s) * s.v * ds + s.k**2 * s.v * dx, s.varying)
@@ -450,7 +463,9 @@ def rebuild(data):
 
 def test_a_batched_form_is_plain_data():
     s = setting("interval", ("P", 2))
-    batched, fields = discretize(heat_step(s) + radiation(s), s.varying), random_fields(s.varying)
+    form = heat_step(s) + conduction(s) + math_functions(s)
+    batched, fields = discretize(form, s.varying), random_fields(s.varying)
+    assert len(set(map(type, batched.terms))) == 4
     assert torch.equal(rebuild(batched)(fields), batched(fields))
 
 

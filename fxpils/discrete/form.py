@@ -1,6 +1,7 @@
 """A linear form or a functional, as a differentiable function of a batch of fields."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.discrete.quadrature import QuadratureTerm
+from fxpils.discrete.sparse import SparseTerm
 
 
 @dataclass(eq=False)
@@ -29,7 +31,7 @@ class MatrixTerm:
 class ScaledTerm:
     """A form times one number per sample, such as a function of varying ``Constant``s."""
 
-    factor: QuadratureTerm
+    factor: QuadratureTerm | SparseTerm
     form: "BatchedForm"
 
     def __call__(self, fields: Fields) -> Tensor:
@@ -49,7 +51,7 @@ class BatchedForm:
     """A fixed vector plus terms that depend on the fields. No boundary conditions are applied."""
 
     vector: Table
-    terms: list[MatrixTerm | QuadratureTerm | ScaledTerm]
+    terms: list[MatrixTerm | ScaledTerm | QuadratureTerm | SparseTerm]
 
     def __call__(self, fields: Fields) -> Tensor:
         """The assembled vectors, ``(batch, test dofs)``, or ``(batch, 1)`` for a functional."""
@@ -57,9 +59,16 @@ class BatchedForm:
         total = self.vector.like(field)
         if not self.terms:
             return total.repeat(len(field), 1)
+        # Sparse products want the batch innermost. One copy serves them all.
+        columns = fields | {name: fields[name].T.contiguous().T for name in self._multiplied}
         for term in self.terms:
-            total = total + term(fields)
+            total = total + term(fields if isinstance(term, QuadratureTerm) else columns)
         return total
+
+    @cached_property
+    def _multiplied(self) -> set[str]:
+        sparse = [term for term in self.terms if not isinstance(term, QuadratureTerm)]
+        return {name for term in sparse for name in term.supports}
 
     def support(self, name: str) -> np.ndarray:
         """The sorted dofs of the field ``name`` that the form can depend on."""

@@ -14,7 +14,7 @@ from fxpils.discrete.program import Program, Registers
 # Numbers in a typical intermediate value: a CPU thread's should stay in its cache, and an
 # accelerator's should keep it busy.
 _THREAD_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**22
-_BATCH_CHUNK = 32
+BATCH_CHUNK = 32
 # Numbers kept for the backward pass, which recomputes the rest.
 _KEPT = 2**23
 
@@ -58,7 +58,7 @@ class QuadratureTerm:
         """The samples of a field and the entities, in pieces of a good size for its device."""
         numbers = _THREAD_CHUNK * torch.get_num_threads() if field.is_cpu else _ACCELERATOR_CHUNK
         chunks = []
-        for samples in _slices(len(field), _BATCH_CHUNK):
+        for samples in _slices(len(field), BATCH_CHUNK):
             length = max(1, int(numbers / ((samples.stop - samples.start) * self.rows)))
             chunks += [_Chunk(samples, part, {}) for part in _slices(self.entities, length)]
         return chunks

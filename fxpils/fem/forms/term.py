@@ -1,18 +1,23 @@
-"""From an integrand and its quadrature points to a ``QuadratureTerm``."""
+"""From an integrand and its quadrature points to a term of a ``BatchedForm``."""
 
 from collections import defaultdict
 
 import numpy as np
 import ufl
 
-from fxpils.discrete.linear import Table
-from fxpils.discrete.program import POWERS, Program
 from fxpils.discrete.quadrature import QuadratureTerm
+from fxpils.discrete.sparse import SparseTerm
 from fxpils.fem.forms.adjoint import Adjoint
-from fxpils.fem.forms.graph import Graph, Node, ancestry
+from fxpils.fem.forms.emission import emit
+from fxpils.fem.forms.folding import sparse_term
+from fxpils.fem.forms.graph import Node, ancestry
 from fxpils.fem.forms.integrand import Atom, Expansion
+from fxpils.fem.forms.integration import Integrator
 from fxpils.fem.forms.points import Side
-from fxpils.fem.spaces import Coefficient
+from fxpils.fem.spaces import Coefficient, values_of
+
+_ENTRIES_PER_ROW = 1.5
+"""How many sparse matrix entries take as long as one row of a program's values, at batch 8."""
 
 
 def quadrature_term(
@@ -21,7 +26,7 @@ def quadrature_term(
     sides: list[Side],
     weights: np.ndarray,
     size: int,
-) -> QuadratureTerm:
+) -> QuadratureTerm | SparseTerm:
     """The weighted sum of a lowered integrand over the points, as a vector of ``size`` dofs."""
     terminals = set(ufl.corealg.traversal.traverse_unique_terminals(integrand))
     # One field at least is needed, to tell the batch size.
@@ -29,16 +34,28 @@ def quadrature_term(
     expansion = Expansion([varying[name] for name in names], sides)
     graph, atoms = expansion.graph, expansion.atoms
     root = expansion.expand(integrand)
-    if not any(isinstance(terminal, ufl.Argument) for terminal in terminals):
+    is_functional = not any(isinstance(terminal, ufl.Argument) for terminal in terminals)
+    if is_functional:
         root = graph.mul(root, expansion.number(len(names), 0))
 
     groups = defaultdict(list)
     for node, factor in Adjoint(graph, atoms).gradient(root).items():
         atom = atoms[node]
         groups[atom.input, graph.array(atom.dofs[None])].append((atom.table, factor))
-    integrator = _Integrator(graph, weights)
+    integrator = Integrator(graph, weights)
     outputs = [(i, dofs, integrator.local_vector(pairs)) for (i, dofs), pairs in groups.items()]
-    program, registers = _program(graph, [node for _, *nodes in outputs for node in nodes])
+    program, registers = emit(graph.inputs, [node for _, *nodes in outputs for node in nodes])
+
+    forward = ancestry(local for i, _, local in outputs if i == len(names))
+    work = sum(_rows(node) for node in forward if node.value is None)
+    sizes, entities = (
+        [*(values_of(varying[name]).size for name in names), size],
+        len(sides[0].cells),
+    )
+    # A functional would lose digits in the one long row of its matrix.
+    budget = 0 if is_functional else _ENTRIES_PER_ROW * work
+    if sparse := sparse_term(graph, root, weights, names, sizes, entities, budget):
+        return sparse
 
     used = [atoms[node] for node in ancestry([root]) if node in atoms]
     return QuadratureTerm(
@@ -53,92 +70,9 @@ def quadrature_term(
             for i, name in enumerate(names)
         },
         size=size,
-        entities=len(sides[0].cells),
+        entities=entities,
         rows=float(np.mean([_rows(node) for node in registers if node.value is None])),
     )
-
-
-class _Integrator:
-    """Sums over quadrature points, as early as it can: what follows then has a single row."""
-
-    def __init__(self, graph: Graph, weights: np.ndarray) -> None:
-        self._graph, self._weights = graph, weights[None, :, None]
-        self._separated: dict[Node, dict[Node, Node]] = {}
-
-    def local_vector(self, pairs: list[tuple[np.ndarray, Node]]) -> Node:
-        """The integral of the sum of products of a basis table and a factor."""
-        graph = self._graph
-        terms, columns, rows = [], [], []
-        for table, factor in pairs:
-            table = table.swapaxes(0, 1)
-            if table.shape[1] == 1:
-                columns.append(table)
-                rows.append(self._integral(factor))
-            else:
-                terms.append(graph.contract(table * self._weights, factor))
-        if rows:
-            stack = graph.node("stack", tuple(rows), len(rows)) if rows[1:] else rows[0]
-            terms.append(graph.contract(np.hstack(np.broadcast_arrays(*columns)), stack))
-        return graph.sum(terms)
-
-    def _integral(self, root: Node) -> Node:
-        graph = self._graph
-        for node in ancestry([root], self._separable_operands):
-            if node not in self._separated:
-                self._separated[node] = self._separate(node)
-        return graph.sum(
-            graph.mul(uniform, graph.contract(self._weights, pointwise))
-            for pointwise, uniform in self._separated[root].items()
-        )
-
-    @staticmethod
-    def _separable_operands(node: Node) -> tuple[Node, ...]:
-        return node.operands if node.rows > 1 and node.operation in ("add", "mul") else ()
-
-    def _separate(self, node: Node) -> dict[Node, Node]:
-        """A node as a sum of products of a key and a value that is the same at all points."""
-        graph = self._graph
-        if node.rows == 1:
-            return {graph.one: node}
-        if not self._separable_operands(node):
-            return {node: graph.one}
-        a, b = (self._separated[operand] for operand in node.operands)
-        if node.operation == "add":
-            terms = [*a.items(), *b.items()]
-        elif len(a) == 1 or len(b) == 1:
-            terms = [(graph.mul(p, q), graph.mul(a[p], b[q])) for p in a for q in b]
-        else:
-            return {node: graph.one}
-        merged: dict[Node, Node] = {}
-        for pointwise, uniform in terms:
-            merged[pointwise] = graph.add(merged.get(pointwise, graph.zero), uniform)
-        return merged
-
-
-def _program(graph: Graph, outputs: list[Node]) -> tuple[Program, dict[Node, int]]:
-    """The program that computes some nodes, and the register of each node in it."""
-    nodes = ancestry(outputs, lambda node: _instruction(node)[1])
-    tables = {node: Table(node.value) for node in nodes if node.value is not None}
-    steps = {node: _instruction(node) for node in nodes if node.operands}
-    registers = {node: i for i, node in enumerate([*graph.inputs, *tables, *steps])}
-    program = Program(
-        len(graph.inputs),
-        list(tables.values()),
-        [operation for operation, _ in steps.values()],
-        [tuple(registers[node] for node in operands) for _, operands in steps.values()],
-    )
-    return program, registers
-
-
-def _instruction(node: Node) -> tuple[str, tuple[Node, ...]]:
-    """A node's operation and operands, in the variant that torch runs fastest."""
-    if node.operation == "add":
-        for a, b in (node.operands, node.operands[::-1]):
-            if b.operation == "mul":
-                return "addcmul", (a, *b.operands)
-    if node.operation == "pow" and (name := POWERS.get(node.operands[1].number)):
-        return name, node.operands[:1]
-    return node.operation, node.operands
 
 
 def _support(atoms: list[Atom]) -> np.ndarray:
