@@ -16,7 +16,7 @@ dependencies:
   - matplotlib-base
   - rich
   - tyro
-  - threadpoolctl
+  - psutil
   # Tests and checks
   - pytest
   - hypothesis

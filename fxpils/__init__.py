@@ -1,1 +1,46 @@
 """Turn a FEniCSx weak form into a trained neural operator, with no solution data."""
+
+import importlib
+from typing import Any
+
+from fxpils.errors import Error, InputError, SolveError, TrainingError, explain_missing_solvers
+
+__version__ = "0.1.0"
+
+# Each name loads on first use, so that prediction needs no FEniCSx and --help no torch.
+_EXPORTS = {
+    "fem.meshes": ["Domain", "read_mesh"],
+    "fem.problem": ["LinearProblem", "Problem"],
+    "fem.distributions": [
+        "BoundedField",
+        "Distribution",
+        "Empirical",
+        "GaussianField",
+        "LogNormalField",
+        "LogUniform",
+        "PerGroup",
+        "Sampled",
+        "SineSeries",
+        "Uniform",
+    ],
+    "discrete.linear": ["LinearMap"],
+    "losses.preconditioned": ["PreconditionedLoss"],
+    "models.latticenet": ["LatticeNet"],
+    "models.operator": ["Operator", "load"],
+    "training.run": ["train"],
+    "cli.script": ["main"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = ["Error", "InputError", "SolveError", "TrainingError", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fxpils' has no attribute '{name}'")
+    with explain_missing_solvers():
+        return getattr(importlib.import_module(f"fxpils.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,8 @@
 """The errors that fxpils raises on purpose. Each message gives the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """A failure that the user can mend; the command line prints it without a traceback."""
@@ -15,3 +18,22 @@ class SolveError(Error, RuntimeError):
 
 class TrainingError(Error, RuntimeError):
     """A run that diverged, was interrupted or learned nothing."""
+
+
+class MissingDependency(Error, ImportError):
+    """FEniCSx, PETSc, MPI or gmsh is needed but not installed."""
+
+
+@contextmanager
+def explain_missing_solvers() -> Iterator[None]:
+    """Turn the failed import of a library that pip cannot install into advice."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("dolfinx", "ufl", "basix", "ffcx", "petsc4py", "mpi4py", "gmsh"):
+            raise
+        raise MissingDependency(
+            f"This needs FEniCSx, but '{error.name}' is not installed. Get it with 'conda install "
+            "-c conda-forge fenics-dolfinx=0.11 mpich petsc4py python-gmsh', or create the "
+            "environment in fxpils's environment.yml. Prediction works without it."
+        ) from error

@@ -16,7 +16,6 @@ from mpi4py import MPI
 from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.errors import InputError
 from fxpils.fem.spaces import layout_of, mesh_nodes
-from fxpils.output import cells
 from fxpils.output.grid import Grid
 from fxpils.output.pictures import plot_comparison, plot_curves
 from fxpils.output.raster import Raster
@@ -168,7 +167,7 @@ def test_basis_matches_basix(cell):
     nodes = space(unit_mesh(cell), ("P", 4))[0].parts[0].nodes
     x = np.random.default_rng(0).random((5, nodes.reference.shape[1])) / 3
     expected = basix.ufl.element("P", cell, 4).basix_element.tabulate(0, x)[0, :, :, 0]
-    np.testing.assert_allclose(cells.basis(nodes, x), expected, atol=1e-10)
+    np.testing.assert_allclose(nodes.basis(x), expected, atol=1e-10)
 
 
 def test_pixels_show_the_true_domain():

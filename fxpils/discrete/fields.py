@@ -31,6 +31,34 @@ class Nodes:
     cell_type: str
     degree: int
 
+    @property
+    def is_simplex(self) -> bool:
+        return self.cell_type in ("interval", "triangle", "tetrahedron")
+
+    def basis(self, reference: np.ndarray) -> np.ndarray:
+        """The element's basis functions at points of the reference cell, ``(points, nodes)``."""
+        dimension = reference.shape[1]
+        powers = np.indices((self.degree + 1,) * dimension).reshape(dimension, -1).T
+        if self.is_simplex:
+            powers = powers[powers.sum(axis=1) <= self.degree]
+
+        def polynomials(points: np.ndarray) -> np.ndarray:
+            legendre = np.polynomial.legendre.legvander(2 * points - 1, self.degree)
+            return legendre[:, np.arange(dimension), powers].prod(axis=2)
+
+        return np.linalg.solve(polynomials(self.reference).T, polynomials(reference).T).T
+
+    def interpolation(self, target: "Nodes") -> sp.csr_array:
+        """The matrix from values at these nodes to values at other nodes on the same mesh."""
+        _, first = np.unique(target.cells, return_index=True)
+        cell, local = np.divmod(first, target.cells.shape[1])
+        weights = self.basis(target.reference).round(12)[local]
+        starts = np.arange(len(first) + 1) * weights.shape[1]
+        shape = (len(target.points), len(self.points))
+        matrix = sp.csr_array((weights.ravel(), self.cells[cell].ravel(), starts), shape)
+        matrix.eliminate_zeros()
+        return matrix
+
 
 @dataclass(eq=False)
 class Part:

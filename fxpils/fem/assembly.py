@@ -4,6 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 import ufl
 from dolfinx import fem
+from dolfinx.fem import petsc
 
 
 def compile_form(form: ufl.Form) -> fem.Form:
@@ -12,7 +13,12 @@ def compile_form(form: ufl.Form) -> fem.Form:
 
 
 def assemble_matrix(form: fem.Form) -> sp.csr_array:
-    return sp.csr_array(fem.assemble_matrix(form).to_scipy().tocsr(), copy=True)
+    matrix = petsc.assemble_matrix(form)
+    matrix.assemble()
+    starts, columns, values = matrix.getValuesCSR()
+    shape = matrix.getSize()
+    matrix.destroy()
+    return sp.csr_array((values, columns, starts), shape)
 
 
 def assemble_vector(form: fem.Form) -> np.ndarray:

@@ -1,6 +1,7 @@
 """DOLFINx function spaces described as plain layouts."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import basix
 import numpy as np
@@ -12,7 +13,7 @@ from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.errors import InputError
 from fxpils.fem.assembly import assemble_matrix, compile_form
 
-Coefficient = fem.Function | fem.Constant
+Coefficient: TypeAlias = fem.Function | fem.Constant
 
 
 def values_of(coefficient: Coefficient) -> np.ndarray:

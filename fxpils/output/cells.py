@@ -8,10 +8,6 @@ import numpy as np
 from fxpils.discrete.fields import Layout, Nodes, Part
 
 
-def is_simplex(nodes: Nodes) -> bool:
-    return nodes.cell_type not in ("quadrilateral", "hexahedron")
-
-
 def named_parts(name: str, layout: Layout) -> list[tuple[str, Part]]:
     """A layout's parts under ``name``, so that one layout can serve several fields."""
     if len(layout.parts) == 1:
@@ -19,25 +15,11 @@ def named_parts(name: str, layout: Layout) -> list[tuple[str, Part]]:
     return [(name + re.findall(r"(?:\[\d+\])*$", part.name)[0], part) for part in layout.parts]
 
 
-def basis(nodes: Nodes, points: np.ndarray) -> np.ndarray:
-    """Each node's basis function at points of the reference cell, ``(points, nodes per cell)``."""
-    dimension = nodes.reference.shape[1]
-    degrees = np.indices((nodes.degree + 1,) * dimension).reshape(dimension, -1).T
-    if is_simplex(nodes):
-        degrees = degrees[degrees.sum(1) <= nodes.degree]
-
-    def polynomials(x: np.ndarray) -> np.ndarray:
-        legendre = np.polynomial.legendre.legvander(2 * x - 1, nodes.degree)
-        return legendre[:, np.arange(dimension), degrees].prod(2)
-
-    return np.linalg.solve(polynomials(nodes.reference).T, polynomials(points).T).T
-
-
 def evaluate(
     nodes: Nodes, values: np.ndarray, points: np.ndarray, cells: np.ndarray | slice = slice(None)
 ) -> np.ndarray:
     """``(nodes, components)`` values at reference points, as ``(cells, points, components)``."""
-    return np.tensordot(values[nodes.cells[cells]], basis(nodes, points), (1, 1)).swapaxes(1, 2)
+    return np.tensordot(values[nodes.cells[cells]], nodes.basis(points), (1, 1)).swapaxes(1, 2)
 
 
 def subdivide(dimension: int, simplex: bool, divisions: int) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +51,7 @@ def subdivide(dimension: int, simplex: bool, divisions: int) -> tuple[np.ndarray
 def vertices(mesh: Nodes) -> np.ndarray:
     """The vertices of the reference cell, which come first among a geometry's nodes."""
     dimension = mesh.reference.shape[1]
-    return mesh.reference[: dimension + 1 if is_simplex(mesh) else 2**dimension]
+    return mesh.reference[: dimension + 1 if mesh.is_simplex else 2**dimension]
 
 
 def fingerprints(mesh: Nodes, weights: np.ndarray) -> np.ndarray:

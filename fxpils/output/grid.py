@@ -44,7 +44,7 @@ class Grid:
         shape = halves if order == 2 else halves[: len(corners)] // 2
         dimension, steps = shape.shape[1], order * divisions
 
-        origins, axes = cells.subdivide(dimension, cells.is_simplex(mesh), divisions)
+        origins, axes = cells.subdivide(dimension, mesh.is_simplex, divisions)
         placed = (order * origins[:, None] + shape @ axes).reshape(-1, dimension)
         lattice, local = np.unique(placed, axis=0, return_inverse=True)
         self._reference, self._copies = lattice / steps, len(origins)
@@ -52,7 +52,7 @@ class Grid:
         if any(nodes.degree and nodes.cells.size == len(nodes.points) for nodes in spaces):
             self._kept = numbers = np.arange(len(mesh.cells) * len(lattice))
         else:
-            weights = cells.basis(replace(mesh, reference=corners, degree=1), self._reference)
+            weights = replace(mesh, reference=corners, degree=1).basis(self._reference)
             keys = cells.fingerprints(mesh, np.rint(weights * steps**dimension)).ravel()
             _, self._kept, numbers = np.unique(keys, return_index=True, return_inverse=True)
         self.points = self.at_points(mesh, mesh.points)

@@ -78,7 +78,7 @@ def _faces(mesh: Nodes) -> list[tuple[np.ndarray, np.ndarray]]:
     vertices = cells.vertices(mesh)
     if vertices.shape[1] == 2:
         return [(vertices, np.arange(len(mesh.cells)))]
-    if cells.is_simplex(mesh):
+    if mesh.is_simplex:
         members = ~np.eye(4, dtype=bool)
     else:
         members = np.concatenate([vertices.T == 0, vertices.T == 1])
@@ -95,7 +95,7 @@ def _surface(mesh: Nodes) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarr
     divisions = int(np.clip(np.sqrt(_MOST_TRIANGLES / count), 1, 32))
     origins, axes = cells.subdivide(2, True, divisions)
     corners = origins[:, None] + _TRIANGLE @ axes
-    if not cells.is_simplex(mesh):
+    if not mesh.is_simplex:
         corners = np.concatenate([corners, divisions - corners])
     lattice, local = np.unique(corners.reshape(-1, 2), axis=0, return_inverse=True)
     patches = [(v[0] + lattice / divisions @ (v[1:3] - v[0]), exposed) for v, exposed in faces]

@@ -1,0 +1,3 @@
+from fxpils.cli.commands import run
+
+run()

@@ -1,0 +1,93 @@
+"""The ``fxpils`` command."""
+
+import importlib
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from fxpils.cli import script
+from fxpils.cli.failures import reported
+from fxpils.errors import InputError
+
+PROBLEMS = ("stokes",)
+
+
+def train(problem: str, flags: Sequence[str] = (), /) -> None:
+    """Train an operator. 'fxpils train stokes --help' lists the flags.
+
+    Args:
+        problem: A built-in problem (stokes), or a Python file that calls fx.main or defines
+            make_problem().
+        flags: The flags of that problem, and those that all share.
+    """
+    if problem in PROBLEMS:
+        name = problem.replace("-", "_")
+        script.main(getattr(importlib.import_module(f"fxpils.problems.{name}"), name), flags)
+    elif Path(problem).suffix == ".py" and Path(problem).is_file():
+        sys.argv = [problem, *flags]
+        sys.path.insert(0, str(Path(problem).resolve().parent))
+        names = runpy.run_path(problem, run_name="__main__")
+        if not script.has_run:
+            if not callable(names.get("make_problem")):
+                raise InputError(
+                    f"'{problem}' neither calls fx.main nor defines make_problem(). Put the "
+                    "problem in a function that returns it, and call fx.main(that_function)."
+                )
+            script.main(names["make_problem"], flags)
+    else:
+        raise InputError(f"'{problem}' is none of {list(PROBLEMS)} and no Python file that exists.")
+
+
+def predict(
+    operator: Path, inputs: Path, output: Path, /, steps: int | None = None, overwrite: bool = False
+) -> None:
+    """Apply an operator to the inputs in a file.
+
+    Args:
+        operator: A run's folder or an operator's file.
+        inputs: An .npz or HDF5 file with one array for each input.
+        output: An .npz, .h5 or .xdmf file to write.
+        steps: For a time step, the length of the roll-out.
+        overwrite: Replace the output if it exists.
+    """
+    from fxpils.cli.prediction import predict_file
+
+    predict_file(operator, inputs, output, steps, overwrite)
+
+
+def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
+    """Summarise a mesh or an operator.
+
+    Args:
+        file: A .msh, .geo or .xdmf file, an operator's file or a run's folder.
+        surface: Accept a surface in space as a mesh.
+        curve: Accept a one-dimensional mesh.
+    """
+    if file.is_dir() or file.suffix.lower() in (".h5", ".hdf5"):
+        from fxpils.models.operator import read
+        from fxpils.training.display import describe_operator, table
+
+        print(table(describe_operator(read(file))))
+    else:
+        from fxpils.fem.meshes import read_mesh
+
+        print(read_mesh(file, surface=surface, curve=curve).summary())
+
+
+def run(args: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if args is None else args)
+    with reported():
+        # A problem's own flags are only known once it is loaded.
+        if words[:1] == ["train"] and len(words) > 1 and not words[1].startswith("-"):
+            train(words[1], words[2:])
+        else:
+            tyro.extras.subcommand_cli_from_dict(
+                {"train": train, "predict": predict, "inspect": inspect},
+                prog="fxpils",
+                description="Neural operators from FEniCSx weak forms, with no solution data.",
+                args=words,
+                config=(tyro.conf.FlagCreatePairsOff,),
+            )

@@ -1,0 +1,124 @@
+"""``fxpils predict``: from a file of inputs to a file of solutions."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from fxpils import memory
+from fxpils.discrete.fields import Layout, Part
+from fxpils.errors import InputError
+from fxpils.models.matching import match
+from fxpils.models.operator import Operator, load
+from fxpils.output.xdmf import write_xdmf
+from fxpils.storage import replacing
+
+Arrays = dict[str, np.ndarray]
+HDF5 = (".h5", ".hdf5")
+
+
+def predict_file(run: Path, source: Path, target: Path, steps: int | None, overwrite: bool) -> None:
+    if target.suffix not in (".npz", ".xdmf", *HDF5):
+        raise InputError(f"Cannot write '{target}'. Name it .npz, .h5 or .xdmf.")
+    operator, arrays = load(run), _read(source)
+    if target.exists():
+        if any(target.samefile(p) for p in (source, run, run / "operator.h5") if p.exists()):
+            raise InputError(f"'{target}' is read by this command. Write to another file.")
+        if not overwrite:
+            raise InputError(f"'{target}' exists. Choose another name, or pass --overwrite.")
+
+    signature = operator.signature
+    inputs = {name: _take(arrays, name, layout) for name, layout in signature.inputs.items()}
+    arrays.pop("points", None)
+    if arrays:
+        raise InputError(
+            f"'{source}' also holds {list(arrays)}, which the operator does not read. It takes "
+            f"{list(inputs)}, each with optional coordinates in NAME_points."
+        )
+    count = max(len(values) if values.ndim > 1 else 1 for values in inputs.values())
+    memory.require(16 * count * (steps or 1) * signature.size, "The result", "Split the inputs.")
+    if steps is None:
+        solution = operator(inputs)
+    else:
+        per_step = {name: list(v.swapaxes(0, 1)) for name, v in inputs.items() if v.ndim == 3}
+        constant = {name: values for name, values in inputs.items() if name not in per_step}
+        solution = operator.rollout(constant, steps, per_step)
+    _write(target, operator, {name: values.numpy() for name, values in solution.items()})
+
+
+def _read(path: Path) -> Arrays:
+    if not path.is_file():
+        raise InputError(f"There is no file '{path}'. Check the path.")
+    try:
+        reader: Any = h5py.File if path.suffix.lower() in HDF5 else np.lib.npyio.NpzFile
+        with reader(path) as file:
+            return {name: np.asarray(file[name][...]) for name in file}
+    except (OSError, ValueError, TypeError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read '{path}' ({error}). It should be an .npz or HDF5 file with one array "
+            "of numbers for each input, at its top level."
+        ) from error
+
+
+def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
+    """One input in the stored order. The arrays that it comes from are removed."""
+    if len(layout.parts) == 1 and name in arrays:
+        return _take_part(arrays, layout.parts[0])
+    if name in arrays and "points" not in arrays:
+        return arrays.pop(name)
+    if missing := [part.name for part in layout.parts if part.name not in arrays]:
+        raise InputError(f"The file has no array {missing}; it holds {list(arrays)}.")
+    pieces = [_take_part(arrays, part) for part in layout.parts]
+    field = np.zeros((*pieces[0].shape[:-1], layout.size))
+    for part, piece in zip(layout.parts, pieces, strict=True):
+        if piece.shape != (*field.shape[:-1], part.dofs.size):
+            raise InputError(
+                f"'{part.name}' has shape {piece.shape}; each sample needs {part.dofs.size} values."
+            )
+        field[..., part.dofs.ravel()] = piece
+    return field
+
+
+def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
+    values = arrays.pop(part.name)
+    if part.nodes is None:
+        return values
+    points = arrays.pop(f"{part.name}_points", arrays.get("points"))
+    order = None if points is None or not values.ndim else match(part, points, part.name)
+    if values.shape[-2:] == part.dofs.shape:
+        values = values.reshape(*values.shape[:-2], -1)
+    if order is None or values.shape[-1] != part.dofs.size:
+        return values
+    return values.reshape(-1, *part.dofs.shape)[:, order].reshape(values.shape)
+
+
+def _write(path: Path, operator: Operator, solution: Arrays) -> None:
+    layouts = operator.signature.unknowns
+    if path.suffix == ".xdmf":
+        fields, times = {}, None
+        for name, values in solution.items():
+            if values.ndim == 2:
+                fields[name] = (layouts[name], values)
+                continue
+            times = np.arange(1, values.shape[1] + 1)
+            for index, frames in enumerate(values):
+                fields[name if len(values) == 1 else f"{name} ({index})"] = (layouts[name], frames)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_xdmf(path, operator.signature.mesh, fields, times)
+        return
+
+    arrays = dict(solution)
+    for name, layout in layouts.items():
+        for part in layout.parts:
+            assert part.nodes is not None
+            arrays[f"{part.name}_points"] = part.nodes.points
+            if part.name != name:
+                arrays[part.name] = solution[name][..., part.dofs.ravel()]
+    with replacing(path) as temporary:
+        if path.suffix == ".npz":
+            np.savez(temporary, allow_pickle=False, **arrays)
+        else:
+            with h5py.File(temporary, "w") as file:
+                file.update(arrays)

@@ -1,0 +1,83 @@
+"""The command line of a training script."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from fxpils.cli.failures import reported
+from fxpils.errors import InputError
+from fxpils.training.settings import Settings
+
+RUNS = Path("runs")
+
+has_run = False
+"""Whether ``main`` was called, which tells ``fxpils train`` that a script trained itself."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags(Settings):
+    """How to train."""
+
+    model: str = "lattice"
+    """A built-in network's name, or an earlier run's folder to go on training from."""
+
+
+def main(make_problem: Callable[..., Any], args: Sequence[str] | None = None) -> Any:
+    """Train ``make_problem(...)`` as the command line says, and return the operator.
+
+    The function's keywords become flags beside the shared ones, with the help in its docstring.
+    """
+    global has_run
+    has_run = True
+    with reported():
+        keywords, flags = _parse(make_problem, args)
+        problem = make_problem(**keywords)
+
+        from fxpils.models.operator import load
+        from fxpils.training.run import train
+
+        options = dict(vars(flags))
+        options["out"] = flags.out or _free_folder(make_problem, flags.overwrite)
+        options["model"] = load(flags.model) if _is_run(flags.model) else flags.model
+        return train(problem, **options)
+
+
+def _is_run(model: str) -> bool:
+    return (
+        Path(model).suffix == ".h5"
+        or Path(model).name != model
+        or Path(model, "operator.h5").exists()
+    )
+
+
+def _parse(make_problem: Callable[..., Any], args: Sequence[str] | None) -> tuple[dict, Flags]:
+    own = inspect.signature(make_problem, eval_str=True)
+    if clashes := sorted(own.parameters.keys() & {f.name for f in dataclasses.fields(Flags)}):
+        raise InputError(f"The keywords {clashes} are flags of every script. Rename them.")
+
+    def collect(**keywords: Any) -> dict:
+        return keywords
+
+    # With the function's signature, tyro offers its keywords but leaves calling it to us.
+    functools.update_wrapper(collect, make_problem)
+    problem = Annotated[dict, tyro.conf.arg(name="problem", prefix_name=False, constructor=collect)]
+    training = Annotated[Flags, tyro.conf.arg(name="training", prefix_name=False)]
+    summary = (inspect.getdoc(make_problem) or "").split("\n\n")[0]
+    return tyro.cli(
+        tuple[problem, training],
+        args=args,
+        description=summary,
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes),
+    )
+
+
+def _free_folder(make_problem: Callable[..., Any], overwrite: bool) -> Path:
+    name = Path(inspect.getfile(inspect.unwrap(make_problem))).stem
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(RUNS / name for name in names if overwrite or not (RUNS / name).exists())

@@ -1,0 +1,60 @@
+"""Dirichlet values and gauges, imposed exactly on a batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.linear import SparseMap, Table
+
+
+@dataclass(eq=False)
+class Gauge:
+    """The constants that a problem leaves undetermined, each on one connected piece of the mesh.
+
+    Attributes:
+        modes: ``(dofs, constants)``, one on the piece and zero elsewhere.
+        means: ``(constants, dofs)``, the mean of a field over the piece.
+    """
+
+    modes: SparseMap
+    means: SparseMap
+
+    def remove(self, values: Tensor) -> Tensor:
+        return values - self.modes(self.means(values))
+
+
+@dataclass(eq=False)
+class Constraint:
+    """What is prescribed for one unknown.
+
+    Attributes:
+        fixed: The Dirichlet dofs.
+        values: Their values where no input gives them, zero on all other dofs.
+        sources: For each input that is Dirichlet data, the map from it to the unknown's dofs.
+        gauge: The null space, if there is one.
+    """
+
+    fixed: np.ndarray
+    values: Table
+    sources: dict[str, SparseMap]
+    gauge: Gauge | None = None
+
+    @cached_property
+    def free(self) -> Table:
+        """One on the free dofs and zero on the fixed ones."""
+        mask = np.ones(len(self.values.values))
+        mask[self.fixed] = 0
+        return Table(mask)
+
+    def impose(self, values: Tensor, inputs: Fields) -> Tensor:
+        """``values`` with the Dirichlet dofs overwritten."""
+        if not len(self.fixed):
+            return values
+        values = torch.addcmul(self.values.like(values), values, self.free.like(values))
+        for name, source in self.sources.items():
+            values = values + source(inputs[name])
+        return values

@@ -1,0 +1,128 @@
+"""Offsets and scales that bring fields in any units to order one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxpils.discrete.fields import Fields, Layout, Part
+from fxpils.discrete.linear import Table
+from fxpils.discrete.signature import Signature
+
+# A spread this far below a field's magnitude is rounding, not variation.
+ROUNDING = 1e-9
+
+
+@dataclass(eq=False)
+class Scale:
+    """The statistics of one part. They do not depend on the mesh.
+
+    Attributes:
+        offset: The mean of each component.
+        scale: The spread of each component about its offset.
+        logarithmic: Whether offset and scale describe the logarithm of the values.
+        low: The least value seen of each component.
+        high: The greatest.
+    """
+
+    offset: np.ndarray
+    scale: np.ndarray
+    logarithmic: bool
+    low: np.ndarray
+    high: np.ndarray
+
+
+def input_scales(signature: Signature, inputs: Fields) -> dict[str, Scale]:
+    """Each input part's statistics over samples, on the dofs that the problem reads."""
+    scales = {}
+    for name, layout in signature.inputs.items():
+        for part in layout.parts:
+            read = signature.is_read[name][part.dofs].any(axis=1)
+            dofs = part.dofs[read] if read.any() else part.dofs
+            values = inputs[name].numpy()[:, dofs].reshape(-1, part.components)
+            low, high = values.min(axis=0), values.max(axis=0)
+            logarithmic = name not in signature.feedback and _spans_decades(values)
+            if logarithmic:
+                values = np.log(values)
+            offset, spread = values.mean(axis=0), values.std(axis=0)
+            constant = spread <= ROUNDING * np.abs(offset)
+            fallback = np.where(offset != 0, np.abs(offset), spread.max() or 1.0)
+            scale = np.where(constant, fallback, spread)
+            scales[part.name] = Scale(offset, scale, logarithmic, low, high)
+    return scales
+
+
+def _spans_decades(values: np.ndarray) -> bool:
+    """Whether positive values span a wide range, with their median nearer the geometric mean."""
+    if values.min() <= 0 or (values.max(axis=0) < 4 * values.min(axis=0)).all():
+        return False
+    logs = np.log(values[:: 1 + len(values) // 100_000])
+    median = np.median(logs, axis=0)
+    arithmetic = np.log(np.exp(logs).mean(axis=0))
+    return bool(np.abs(median - logs.mean(axis=0)).sum() < np.abs(median - arithmetic).sum())
+
+
+def unknown_scales(parts: list[Part], solutions: np.ndarray, units: np.ndarray) -> dict[str, Scale]:
+    """Each unknown part's mean, and one spread for all its components, from a few solutions.
+
+    Args:
+        parts: The stacked parts.
+        solutions: ``(samples, dofs)``, stacked.
+        units: For each dof, a value that is as significant as that of any other. A part that
+            never varies takes its scale from the rest through these.
+    """
+    scales, significance = {}, {}
+    for part in parts:
+        values = solutions[:, part.dofs]
+        weights = part.mass.diagonal() / part.mass.diagonal().sum()
+        offset = weights @ values.mean(axis=0)
+        spread = np.sqrt(weights @ np.square(values - offset).mean(axis=(0, 2)))
+        scale = np.full(part.components, spread)
+        scales[part.name] = Scale(offset, scale, False, values.min((0, 1)), values.max((0, 1)))
+        significance[part.name] = max(spread, np.abs(offset).max()) / np.median(units[part.dofs])
+    for part in parts:
+        comparable = max(significance.values()) * np.median(units[part.dofs])
+        if scales[part.name].scale[0] <= ROUNDING * comparable:
+            scales[part.name].scale[:] = 1e-2 * comparable or 1.0
+    return scales
+
+
+def is_logarithmic(layout: Layout, scales: dict[str, Scale]) -> bool:
+    return all(scales[part.name].logarithmic for part in layout.parts)
+
+
+def squared_units(signature: Signature, scales: dict[str, Scale]) -> dict[str, float]:
+    """For each unknown part, the squared L² norm of a field of the size of its scale."""
+    return {
+        part.name: float(part.mass.sum() * np.square(scales[part.name].scale).sum())
+        for part in signature.stacked_parts()
+    }
+
+
+def relative(errors: Tensor, references: Tensor, unit: float) -> Tensor:
+    """Relative errors from squared norms. Where the reference is zero, ``unit`` stands in."""
+    return (errors / torch.where(references > 1e-14 * unit, references, unit)).sqrt()
+
+
+class Scaling:
+    """The scales of one field's parts, laid out over its dofs."""
+
+    def __init__(self, layout: Layout, scales: dict[str, Scale]) -> None:
+        offset, scale, logarithmic = np.zeros((3, layout.size))
+        for part in layout.parts:
+            offset[part.dofs] = scales[part.name].offset
+            scale[part.dofs] = scales[part.name].scale
+            logarithmic[part.dofs] = scales[part.name].logarithmic
+        self._offset, self._scale = Table(offset), Table(scale)
+        self._logarithmic = Table(logarithmic) if logarithmic.any() else None
+
+    def standardize(self, values: Tensor) -> Tensor:
+        if self._logarithmic:
+            logs = values.clamp(min=torch.finfo(values.dtype).tiny).log()
+            values = torch.where(self._logarithmic.like(values) > 0, logs, values)
+        return (values - self._offset.like(values)) / self._scale.like(values)
+
+    def restore(self, values: Tensor) -> Tensor:
+        """Standardized values of an unknown, in physical units again."""
+        return torch.addcmul(self._offset.like(values), values, self._scale.like(values))

@@ -1,0 +1,87 @@
+"""What an operator knows of its problem: the fields, their geometry and the constraints."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxpils.discrete.constraints import Constraint
+from fxpils.discrete.fields import Fields, Layout, Nodes, Part
+
+
+@dataclass(eq=False)
+class Signature:
+    """The inputs and unknowns of a problem on one mesh.
+
+    Attributes:
+        mesh: The nodes of the mesh's geometry.
+        inputs: Each input's layout.
+        unknowns: Each unknown's layout.
+        support: For each input, the dofs that the problem reads. Networks see no others.
+        constraints: For each unknown, its Dirichlet values and gauge.
+        features: For each part of an unknown, ``(nodes, features)`` that describe where a node
+            lies relative to the boundary, and that converge as the mesh is refined.
+        feedback: For a time step, the unknown that becomes each input of the next step.
+    """
+
+    mesh: Nodes
+    inputs: dict[str, Layout]
+    unknowns: dict[str, Layout]
+    support: dict[str, np.ndarray]
+    constraints: dict[str, Constraint]
+    features: dict[str, np.ndarray]
+    feedback: dict[str, str]
+
+    @property
+    def size(self) -> int:
+        """The number of unknown dofs."""
+        return sum(layout.size for layout in self.unknowns.values())
+
+    @cached_property
+    def is_read(self) -> dict[str, np.ndarray]:
+        """``support`` as a mask over each input's dofs."""
+        return {
+            name: np.isin(np.arange(layout.size), self.support[name])
+            for name, layout in self.inputs.items()
+        }
+
+    def stacked_parts(self) -> list[Part]:
+        """The parts of all unknowns, with ``dofs`` as positions in a stacked vector."""
+        parts, start = [], 0
+        for layout in self.unknowns.values():
+            parts += [Part(p.name, p.dofs + start, p.nodes, p.mass) for p in layout.parts]
+            start += layout.size
+        return parts
+
+    def stack(self, solution: Fields) -> Tensor:
+        """All unknowns side by side, in the order of the Jacobian's rows."""
+        blocks = [solution[name] for name in self.unknowns]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=-1)
+
+    def unstack(self, stacked: Tensor) -> Fields:
+        sizes = [layout.size for layout in self.unknowns.values()]
+        return dict(zip(self.unknowns, stacked.split(sizes, dim=-1), strict=True))
+
+    def impose(self, solution: Fields, inputs: Fields) -> Fields:
+        """``solution`` with its Dirichlet values."""
+        return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
+
+    def gauge(self, solution: Fields) -> Fields:
+        """``solution`` with zero mean wherever a constant is undetermined."""
+        return {
+            name: c.gauge.remove(solution[name]) if c.gauge else solution[name]
+            for name, c in self.constraints.items()
+        }
+
+    def advance(self, solution: Fields, inputs: Fields) -> Fields:
+        """The inputs of the next time step."""
+        return inputs | {name: solution[unknown] for name, unknown in self.feedback.items()}
+
+    def squared_norms(self, solution: Fields) -> Fields:
+        """The squared L² norm, ``(batch,)``, of each part of each unknown."""
+        norms: Fields = {}
+        for name, layout in self.unknowns.items():
+            norms |= layout.squared_norms(solution[name])
+        return norms

@@ -1,0 +1,63 @@
+"""Features that tell a network where each node lies relative to the boundary.
+
+They are solutions of screened Poisson problems. So they follow the mesh's connectivity, which
+tells the two sides of a slit apart, they carry the singularities of corners, and they converge
+as the mesh is refined.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+import ufl
+from dolfinx import fem, mesh
+
+from fxpils.discrete.constraints import Constraint
+from fxpils.discrete.fields import Layout, Nodes
+from fxpils.fem.assembly import assemble_matrix, compile_form
+from fxpils.fem.spaces import layout_of
+from fxpils.preconditioners.builders import GAMG, LU
+from fxpils.preconditioners.petsc import PetscSolver
+
+# Screening lengths, as fractions of the side of a cube of the domain's volume.
+LENGTHS = (0.01, 0.03, 0.1)
+
+
+def boundary_features(
+    domain: mesh.Mesh, unknowns: dict[str, Layout], constraints: dict[str, Constraint]
+) -> dict[str, np.ndarray]:
+    """For each part, ``(nodes, features)``: closeness to Dirichlet dofs, and inward directions."""
+    parts = {part: name for name, layout in unknowns.items() for part in layout.parts}
+    degree = min(2, max(1, *(part.nodes.degree for part in parts if part.nodes)))
+    space = fem.functionspace(domain, ("Lagrange", degree))
+    own = layout_of("features", fem.Function(space)).parts[0]
+    assert own.nodes is not None
+    trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
+    stiffness = assemble_matrix(compile_form(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx))
+
+    wall = np.zeros(len(own.dofs), bool)
+    for part, name in parts.items():
+        assert part.nodes is not None
+        fixed = np.isin(part.dofs, constraints[name].fixed).any(axis=1)
+        wall |= part.nodes.interpolation(own.nodes) @ fixed > 1 - 1e-6
+
+    columns = []
+    points = own.nodes.points - own.nodes.points.mean(axis=0)
+    side = own.mass.sum() ** (1 / own.nodes.reference.shape[1])
+    for length in side * np.array(LENGTHS):
+        matrix = own.mass + length**2 * stiffness
+        inner = sp.diags_array(1.0 * ~wall)
+        walled = inner @ matrix @ inner + sp.diags_array(wall * matrix.diagonal())
+        closeness = wall - _solve(walled, inner @ matrix @ wall[:, None], own.nodes).T
+        inward = -length * _solve(matrix, stiffness @ points, own.nodes).T
+        columns += [closeness, inward]
+    features = np.concatenate(columns).T
+    return {
+        part.name: (own.nodes.interpolation(part.nodes) @ features).astype(np.float32)
+        for part in parts
+        if part.nodes
+    }
+
+
+def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
+    iterative = {**GAMG.options, "ksp_type": "cg", "ksp_rtol": 1e-6}
+    small = len(right) < (200_000 if nodes.reference.shape[1] < 3 else 20_000)
+    return PetscSolver(sp.csr_array(matrix), LU.options if small else iterative).solve(right.T).T

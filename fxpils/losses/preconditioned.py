@@ -1,0 +1,74 @@
+"""The label-free loss."""
+
+from typing import Any, get_args
+
+from torch import Tensor, nn
+
+from fxpils.discrete import batches
+from fxpils.discrete.fields import Fields
+from fxpils.errors import InputError
+from fxpils.preconditioners.design import SCHUR_WEIGHT, Design, Norm, first_states
+
+
+class PreconditionedLoss(nn.Module):
+    """The mean over a batch of ½ (Pr)ᵀ B (Pr), where r is the residual.
+
+    Args:
+        problem: The problem.
+        preconditioner: ``"auto"``, ``"gamg"``, ``"hypre"``, ``"lu"``, ``"none"``, PETSc options
+            as a dictionary or a string, or a ``LinearMap`` that approximates the inverse of the
+            Jacobian on all unknowns side by side.
+        norm: ``"mass"`` and ``"euclidean"`` use the preconditioner as P and measure the result
+            in L² or by its nodal values. ``"dual"`` uses it as B.
+        schur_weight: The weight of a saddle point's constraint in the block norm.
+
+    Attributes:
+        metric: P and B, with a ``description`` and the measured ``contraction``.
+    """
+
+    def __init__(
+        self,
+        problem: Any,
+        preconditioner: Any = "auto",
+        norm: Norm = "auto",
+        schur_weight: float = SCHUR_WEIGHT,
+    ) -> None:
+        super().__init__()
+        if norm not in get_args(Norm):
+            raise InputError(f"There is no norm {norm!r}. Use one of {get_args(Norm)}.")
+        if not schur_weight > 0:
+            raise InputError(f"The Schur weight is {schur_weight}; it must be positive.")
+        self.problem = problem
+        self._design = Design(preconditioner, norm, schur_weight)
+        self.refresh(*first_states(problem))
+
+    @property
+    def description(self) -> str:
+        contraction = self.metric.contraction
+        measured = "" if contraction is None else f"; measured contraction {contraction:.2f}"
+        return self.metric.description + measured
+
+    def forward(self, solution: Fields, inputs: Fields) -> Tensor:
+        return self.per_sample(solution, inputs).mean()
+
+    def per_sample(self, solution: Fields, inputs: Fields) -> Tensor:
+        solution, inputs = self.problem.checked(solution, inputs)
+        residual = self.problem.discrete.residual(solution, inputs)
+        return self.metric(self.problem.signature.stack(residual), inputs)
+
+    def refresh(self, solution: Fields, inputs: Fields) -> None:
+        """Rebuild the preconditioner around these predictions; some dozens are enough."""
+        self.problem.check_unchanged()
+        solution, inputs = batches.on_host(solution), batches.on_host(inputs)
+        self.metric = self._design.build(self.problem, solution, inputs)
+        self._typical = (batches.median(solution), batches.median(inputs))
+
+    def condition_numbers(self) -> dict[str, float]:
+        """The condition number of this loss and of plain least squares, at a typical input."""
+        from fxpils.preconditioners.conditioning import condition_number  # Loads PETSc.
+
+        system = self.problem.linearize(*self._typical)
+        return {
+            "preconditioned": condition_number(system, *self.metric.maps(self._typical[1])),
+            "plain": condition_number(system, None, None),
+        }

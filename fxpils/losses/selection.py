@@ -1,0 +1,27 @@
+"""Losses by name."""
+
+from typing import Any
+
+from torch import nn
+
+from fxpils.errors import InputError
+from fxpils.losses.preconditioned import PreconditionedLoss
+from fxpils.preconditioners.design import Norm
+
+NORMS: dict[str, Norm] = {
+    "auto": "auto",
+    "preconditioned": "mass",
+    "euclidean": "euclidean",
+    "weighted": "dual",
+}
+
+
+def select_loss(problem: Any, loss: Any, preconditioner: Any, schur_weight: float) -> Any:
+    """The loss of that name. A module with a ``per_sample`` method is passed through."""
+    if isinstance(loss, nn.Module) and hasattr(loss, "per_sample"):
+        return loss
+    if loss == "plain":
+        return PreconditionedLoss(problem, "none")
+    if loss not in NORMS:
+        raise InputError(f"There is no loss {loss!r}. Use one of {[*NORMS, 'plain']}.")
+    return PreconditionedLoss(problem, preconditioner, NORMS[loss], schur_weight)

@@ -1,0 +1,40 @@
+"""Refuses a job that cannot fit in memory, before it starts."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from fxpils.errors import InputError
+
+
+def available_bytes() -> int:
+    """Free memory, within the limit that a container or a scheduler sets through cgroups."""
+    limits = [psutil.virtual_memory().available]
+    membership = Path("/proc/self/cgroup")
+    if membership.exists():
+        group = Path("/sys/fs/cgroup" + membership.read_text().split(":")[-1].strip())
+        files = [folder / "memory.max" for folder in (group, *group.parents)]
+        texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+        used = psutil.Process().memory_info().rss
+        limits += [int(text) - used for text in texts if text.isdigit()]
+    return min(limits)
+
+
+def require(needed: float, job: str, remedy: str) -> None:
+    if needed > (available := available_bytes()):
+        raise InputError(
+            f"{job} needs about {needed / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB are "
+            f"available. {remedy}"
+        )
+
+
+def problem_bytes(entries: int, dofs: int, dimension: int) -> float:
+    """The peak of setting up and solving, from the entries of all element matrices.
+
+    The factors of a direct solver grow as nested dissection predicts; the constants are fitted
+    to measurements of Poisson, Stokes and elasticity problems.
+    """
+    fill = {1: 1.0, 2: 0.3 * math.log2(dofs + 1), 3: 0.3 * dofs ** (1 / 3)}[dimension]
+    return entries * (80 + 8 * fill)

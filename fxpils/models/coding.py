@@ -1,0 +1,125 @@
+"""From a mesh's fields to channels on a lattice, and back. No parameter belongs to a node."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from torch import Tensor, nn
+
+from fxpils.discrete.fields import Nodes, Part
+from fxpils.discrete.lattice import Lattice
+from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.signature import Signature
+from fxpils.models.transfer import extension, moments
+
+
+def covering(mesh: Nodes, shape: tuple[int, ...]) -> Lattice:
+    """The lattice of that shape whose splines just cover the mesh's bounding box."""
+    spacing = extents(mesh) / (np.array(shape) - 2)
+    return Lattice(mesh.points.min(axis=0) - spacing / 2, spacing, shape)
+
+
+def extents(mesh: Nodes) -> np.ndarray:
+    sides = np.ptp(mesh.points, axis=0)
+    return np.maximum(sides, 1e-9 * sides.max())  # A surface in space can be flat.
+
+
+def input_channels(signature: Signature) -> Iterator[tuple[Part, list[sp.csr_array]]]:
+    """Each input part, with the maps from the stacked inputs to its components' nodal values."""
+    start, size = 0, sum(layout.size for layout in signature.inputs.values())
+    for name, layout in signature.inputs.items():
+        for part in layout.parts:
+            shifted = Part(part.name, part.dofs + start, part.nodes, part.mass)
+            yield part, extension(shifted, signature.support[name] + start, size)
+        start += layout.size
+
+
+def interleaved(maps: list[sp.csr_array], groups: int) -> SparseMap | None:
+    """The maps as one, whose rows are ``groups`` runs with a share of each map's rows in turn."""
+    if not maps:
+        return None
+    stacked = sp.vstack(maps, format="csr")
+    order = np.arange(stacked.shape[0]).reshape(len(maps), groups, -1).swapaxes(0, 1)
+    return SparseMap(stacked[order.ravel()])
+
+
+class Encoder(nn.Module):
+    """Each input field's averages on a lattice twice as fine, as channels; and the constants.
+
+    Attributes:
+        constants: The number of values in the inputs that are ``Constant``s.
+    """
+
+    def __init__(self, signature: Signature, lattice: Lattice, width: int) -> None:
+        super().__init__()
+        shape, dimension = lattice.shape, len(lattice.shape)
+        doubled = tuple(2 * size for size in shape)
+        fine = Lattice(lattice.origin - lattice.spacing / 4, lattice.spacing / 2, doubled)
+        # The fine points around each point of the lattice come next to each other.
+        order = np.arange(math.prod(doubled)).reshape([n for size in shape for n in (size, 2)])
+        order = order.transpose(*range(0, 2 * dimension, 2), *range(1, 2 * dimension, 2)).ravel()
+        fields, constants = [], []
+        for part, components in input_channels(signature):
+            if part.nodes:
+                averages = moments(signature.mesh, part.nodes, fine)[order]
+                fields += [averages @ component for component in components]
+            else:
+                constants += components
+        self._shape, self.constants = shape, len(constants)
+        self._fields = interleaved(fields, math.prod(shape))
+        self._constants = interleaved(constants, 1)
+        self.position = nn.Parameter(torch.zeros(1, *shape, width))
+        self.lift_fields = nn.Linear(len(fields) << dimension, width, False) if fields else None
+        self.lift_constants = nn.Linear(len(constants), width, False) if constants else None
+
+    def forward(self, stacked: Tensor) -> tuple[Tensor, Tensor | None]:
+        """``(batch, *shape, width)`` channels, and the constants shaped to broadcast with them."""
+        batch, channels, constants = stacked.shape[0], self.position, None
+        if self._fields and self.lift_fields:
+            averages = self._fields(stacked).contiguous().view(batch, *self._shape, -1)
+            channels = channels + self.lift_fields(averages)
+        if self._constants and self.lift_constants:
+            constants = (
+                self._constants(stacked).contiguous().view(batch, *[1] * len(self._shape), -1)
+            )
+            channels = channels + self.lift_constants(constants)
+        return channels, constants
+
+
+class Decoder(nn.Module):
+    """One part's nodal values: smooth functions on the lattice, times functions of the geometry.
+
+    The second factors resolve what the lattice cannot: walls, corners, slits and thin gaps.
+    They are shared by the batch, so they cost little.
+    """
+
+    def __init__(
+        self, signature: Signature, part: Part, lattice: Lattice, width: int, rank: int
+    ) -> None:
+        super().__init__()
+        assert part.nodes is not None
+        points = part.nodes.points
+        unit = (points - signature.mesh.points.min(axis=0)) / extents(signature.mesh)
+        angles = np.pi * np.kron(unit, [1, 2, 4]).astype(np.float32)
+        features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
+        self._features, self._spline = Table(features), SparseMap(lattice.spline(points))
+        self._sizes = [rank, part.components]
+        self.head = nn.Linear(width, rank)
+        last = nn.Linear(width, sum(self._sizes))
+        with torch.no_grad():
+            last.weight *= 0.3
+            last.bias[:rank] = 1
+        self.geometry = nn.Sequential(
+            nn.Linear(features.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last
+        )
+        self.combine = nn.Linear(rank, part.components, bias=False)
+
+    def forward(self, channels: Tensor) -> Tensor:
+        """From ``(lattice points, batch, width)`` to ``(nodes × components, batch)``."""
+        points, batch = channels.shape[:2]
+        smooth = self._spline(self.head(channels).view(points, -1).T).T
+        factors, offset = self.geometry(self._features.like(channels)).split(self._sizes, dim=1)
+        values = self.combine(smooth.view(len(factors), batch, -1) * factors[:, None])
+        return (values.transpose(1, 2).contiguous() + offset[:, :, None]).flatten(0, 1)

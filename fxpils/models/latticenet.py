@@ -1,0 +1,78 @@
+"""The default network, for any mesh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fxpils.discrete.fields import Fields, Nodes
+from fxpils.errors import InputError
+from fxpils.models.coding import Decoder, Encoder, covering, extents
+from fxpils.models.network import Network, signature_of
+from fxpils.models.unet import COARSEST, UNet
+
+LATTICE_POINTS = {1: 64, 2: 256, 3: 640}
+_SIDES = np.array(sorted(m << k for m in range(3, COARSEST + 1) for k in range(10))[1:])
+
+
+class LatticeNet(Network):
+    """Inputs are averaged onto a lattice, a U-Net works there, and splines lead back to the mesh.
+
+    Args:
+        problem: The problem.
+        shape: The lattice's points along each axis, each 3, 4 or 5 times a power of two. By
+            default they follow the proportions of the mesh's bounding box.
+        width: The number of channels.
+        depth: The number of blocks before and after each coarser level.
+        rank: The number of products that make up an unknown at a node.
+    """
+
+    name = "lattice"
+    rate = 2.5e-2
+
+    def __init__(
+        self,
+        problem: Any,
+        shape: Sequence[int] | None = None,
+        width: int = 32,
+        depth: int = 2,
+        rank: int = 8,
+    ) -> None:
+        signature = signature_of(problem)
+        shape = tuple(
+            int(size) for size in (_proportional_shape(signature.mesh) if shape is None else shape)
+        )
+        if len(shape) != signature.mesh.points.shape[1] or not np.isin(shape, _SIDES).all():
+            raise InputError(
+                f"The lattice's shape is {shape}. Give one size for each axis of the mesh, from "
+                f"{', '.join(map(str, _SIDES[:12]))}, ..."
+            )
+        super().__init__(signature, shape=shape, width=width, depth=depth, rank=rank)
+        lattice = covering(signature.mesh, shape)
+        self.encoder = Encoder(signature, lattice, width)
+        self.context = None
+        if count := self.encoder.constants:
+            layers = (nn.Linear(count, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+            self.context = nn.Sequential(*layers)
+        self.unet = UNet(shape, width, depth, conditioned=self.context is not None)
+        self.decoders = nn.ModuleList(
+            Decoder(signature, part, lattice, width, rank) for part in signature.stacked_parts()
+        )
+
+    def forward(self, inputs: Fields) -> Fields:
+        channels, constants = self.encoder(self.stacked_inputs(inputs))
+        channels = self.unet(channels, self.context(constants) if self.context else None)
+        channels = channels.flatten(1, -2).transpose(0, 1).contiguous()
+        return self.unknowns([decoder(channels) for decoder in self.decoders])
+
+
+def _proportional_shape(mesh: Nodes) -> np.ndarray:
+    """About ``LATTICE_POINTS`` points in cells as near to cubes as the thinnest axis allows."""
+    sides = extents(mesh)
+    sizes, remaining = np.zeros(len(sides), int), LATTICE_POINTS[len(sides)]
+    for done, axis in enumerate(order := np.argsort(sides)):
+        spacing = (sides[order[done:]].prod() / remaining) ** (1 / (len(sides) - done))
+        sizes[axis] = _SIDES[np.abs(np.log(_SIDES * spacing / sides[axis])).argmin()]
+        remaining /= sizes[axis]
+    return sizes

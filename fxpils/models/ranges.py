@@ -1,0 +1,44 @@
+"""A warning for inputs unlike any that an operator was trained on."""
+
+import warnings
+
+import numpy as np
+
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.scales import Scale
+from fxpils.discrete.signature import Signature
+
+
+class RangeWarning(UserWarning):
+    """An input lies far outside the training range, perhaps because of its units."""
+
+
+def warn_outside_range(inputs: Fields, signature: Signature, scales: dict[str, Scale]) -> None:
+    for name, layout in signature.inputs.items():
+        values = inputs[name].numpy(force=True)
+        if not len(values):
+            return
+        least, most = values.min(axis=0), values.max(axis=0)
+        for part in layout.parts:
+            scale, read = scales[part.name], signature.is_read[name][part.dofs]
+            low = least[part.dofs].min(axis=0, where=read, initial=np.inf)
+            high = most[part.dofs].max(axis=0, where=read, initial=-np.inf)
+            if read.any() and _is_outside(low, high, scale):
+                warnings.warn(
+                    f"The input '{part.name}' spans {low.min():.3g} to {high.max():.3g}, far from "
+                    f"the {scale.low.min():.3g} to {scale.high.max():.3g} seen in training, so "
+                    "the prediction is unreliable. Check its units.",
+                    RangeWarning,
+                    stacklevel=6,
+                )
+
+
+def _is_outside(low: np.ndarray, high: np.ndarray, scale: Scale) -> bool:
+    trained = max(np.abs(scale.low).max(), np.abs(scale.high).max())
+    if scale.logarithmic:
+        factor = (scale.high / scale.low) ** 0.25
+        return bool((low < scale.low / factor).any() or (high > scale.high * factor).any())
+    margin = 0.25 * (scale.high - scale.low) + 1e-6 * trained
+    # Units that are too large put a value near zero, which a range around zero contains.
+    tiny = 0 < max(-low.min(), high.max()) < 1e-5 * trained
+    return bool(tiny or (low < scale.low - margin).any() or (high > scale.high + margin).any())

@@ -1,0 +1,117 @@
+"""Which preconditioner a Jacobian gets."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fxpils.discrete.linear import LinearMap
+from fxpils.discrete.signature import Signature
+from fxpils.errors import InputError
+from fxpils.preconditioners.builders import (
+    GAMG,
+    HYPRE,
+    LU,
+    Method,
+    Preconditioner,
+    approximate_inverse,
+    block_norm,
+    measured,
+    multipliers,
+)
+from fxpils.preconditioners.checks import check_linear, check_transpose
+from fxpils.preconditioners.system import System
+
+Choice = str | Mapping[str, Any] | LinearMap
+
+METHODS = {"gamg": GAMG, "hypre": HYPRE, "lu": LU}
+
+# A cycle that contracts less, or a Schur diagonal that leaves a wider spread, gives way to a
+# factorisation if that is affordable.
+WORST_CONTRACTION = 0.9
+WORST_SPREAD = 200.0
+LARGEST_FACTORISATION = {1: np.inf, 2: 2_000_000, 3: 150_000}
+
+
+def can_factorise(signature: Signature) -> bool:
+    return signature.size <= LARGEST_FACTORISATION[signature.mesh.reference.shape[1]]
+
+
+def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) -> Preconditioner:
+    """The preconditioner that ``choice`` names, or the best one for ``"auto"``.
+
+    Args:
+        system: The Jacobian.
+        choice: ``"auto"``, a key of ``METHODS``, PETSc options or an approximate inverse.
+        symmetric: Whether the Jacobian is symmetric for all inputs, not only for this one.
+        schur_weight: The weight of a saddle point's constraint in the block norm.
+    """
+    if isinstance(choice, LinearMap):
+        check_linear(choice.apply, len(system.free))
+        check_transpose(choice.apply, choice.apply_transpose, len(system.free))
+        return measured(type(choice).__name__, choice, system)[0]
+    if system.surrogate:
+        return _from_surrogate(system, build(system.surrogate, choice, True, schur_weight))
+    symmetric = symmetric and system.row_factors is not None
+    if choice != "auto":
+        return _build(system, _method(choice), symmetric, schur_weight)
+    affordable = can_factorise(system.signature)
+    if symmetric or not affordable:
+        try:
+            cycle = _build(system, GAMG, symmetric, schur_weight)
+        except InputError:
+            pass  # Multigrid breaks down on an indefinite matrix.
+        else:
+            good = cycle.contraction < WORST_CONTRACTION and cycle.spread < WORST_SPREAD
+            if good or (cycle.contraction < 1 and not affordable):
+                return cycle
+    return _build(system, LU, symmetric, schur_weight)
+
+
+def _from_surrogate(system: System, built: Preconditioner) -> Preconditioner:
+    name = f"{built.name} of the form P"
+    if built.inverse is None or (built.norm and multipliers(system)):
+        return replace(built, name=name, inverse=None)  # No definite matrix inverts a saddle point.
+    return replace(measured(name, built.inverse, system)[0], norm=built.norm)
+
+
+def _build(system: System, method: Method, symmetric: bool, schur_weight: float) -> Preconditioner:
+    splits_itself = method.direct or method.options.get("pc_type") == "fieldsplit"
+    if splits_itself or not multipliers(system):
+        return approximate_inverse(system, method, symmetric)
+    if symmetric:
+        return block_norm(system, method, schur_weight)
+    raise InputError(
+        f"The Jacobian is a nonsymmetric saddle point, for which a {method.name} gives neither "
+        "an inverse nor a norm. Use preconditioner='lu', or give the problem a symmetric "
+        "preconditioning form P."
+    )
+
+
+def _method(choice: str | Mapping[str, Any]) -> Method:
+    if isinstance(choice, Mapping):
+        options = {str(name).lstrip("-"): value for name, value in choice.items()}
+    elif isinstance(choice, str) and choice in METHODS:
+        return METHODS[choice]
+    elif isinstance(choice, str) and choice.lstrip().startswith("-"):
+        options = _parse(choice)
+    else:
+        raise InputError(
+            f"There is no preconditioner {choice!r}. Use one of {['auto', *METHODS, 'none']}, "
+            "PETSc options such as '-pc_type gamg -mg_levels_ksp_max_it 3', or an fx.LinearMap."
+        )
+    return Method(f"PETSc {options.get('pc_type', 'default')}", options, strict=True)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    name = ""
+    for word in shlex.split(text):
+        if word.startswith("-") and word[1:2].isalpha():
+            name = word[1:]
+            options[name] = None
+        else:
+            options[name] = word
+    return options

@@ -1,0 +1,111 @@
+"""Builds a loss's P and B from the Jacobian at typical inputs and states."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from fxpils.discrete import batches
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.linear import LinearMap
+from fxpils.discrete.problem import Stream
+from fxpils.discrete.scales import Scaling
+from fxpils.errors import InputError
+from fxpils.preconditioners.anchors import Anchors, find_anchors
+from fxpils.preconditioners.metric import Metric, solution_norm
+from fxpils.preconditioners.rescaling import find_rescaling
+from fxpils.preconditioners.system import System
+
+Norm = Literal["auto", "mass", "euclidean", "dual"]
+
+AVERAGED_STATES = 6
+SCHUR_WEIGHT = 8.0
+
+
+@dataclass(frozen=True)
+class Design:
+    """The choices that ``PreconditionedLoss`` documents."""
+
+    preconditioner: Any
+    norm: Norm = "auto"
+    schur_weight: float = SCHUR_WEIGHT
+
+    def build(self, problem: Any, solution: Fields, inputs: Fields) -> Metric:
+        """The metric for a survey of inputs, and states that are typical of them."""
+        if self.preconditioner == "none":
+            return Metric([], None, "none (plain least squares)")
+        from fxpils.preconditioners.choice import build  # Loads PETSc.
+
+        def linearize(varied: Fields) -> System:
+            return problem.linearize(batches.select(solution, [0]), varied)
+
+        signature, scales = problem.signature, problem.scales
+        symmetric = linearize(batches.select(inputs, [0])).row_factors is not None
+        adaptable = not isinstance(self.preconditioner, LinearMap)
+        names = [name for name in inputs if adaptable and name in problem.jacobian_reads]
+        anchors = find_anchors(inputs, names, signature, scales, linearize)
+        built = [
+            build(system, self.preconditioner, symmetric, self.schur_weight)
+            for system in _typical_systems(problem, solution, inputs, anchors)
+        ]
+        name = " or ".join(dict.fromkeys(b.name for b in built))
+        norm = self.norm
+        if norm == "auto":
+            norm = "mass" if all(b.inverse for b in built) else "dual"
+        maps = [m for b in built if (m := b.norm if norm == "dual" else b.inverse)]
+        if len(maps) < len(built):
+            reason = "is not symmetric positive definite" if norm == "dual" else "is no inverse"
+            raise InputError(
+                f"The {name} {reason} here, so it cannot serve in the {norm} norm. Use the "
+                "automatic loss; a saddle point has an inverse with the preconditioner 'lu'."
+            )
+        rescaling = None
+        if anchors:
+            name += f" at the nearest of {len(anchors)} typical inputs"
+        elif built[0].inverse:
+            rescaling = find_rescaling(inputs, names, scales, linearize, built[0].inverse)
+            name += " rescaled for each sample" if rescaling else ""
+        weights = None if norm == "dual" else solution_norm(signature, scales, norm == "mass")
+        contraction = max(b.contraction for b in built)
+        return Metric(maps, weights, f"{name}, in the {norm} norm", contraction, anchors, rescaling)
+
+
+def _typical_systems(
+    problem: Any, solution: Fields, inputs: Fields, anchors: Anchors | None
+) -> Iterator[System]:
+    """For each anchor, the Jacobian at its median input, averaged over some of its states."""
+    everyone = torch.arange(batches.batch_size(inputs))
+    routes = anchors.nearest(inputs) if anchors else torch.zeros_like(everyone)
+    for route in range(len(anchors) if anchors else 1):
+        members = everyone[routes == route] if route in routes else everyone
+        count = 1 if problem.is_linear else AVERAGED_STATES
+        states = members if batches.batch_size(solution) == len(everyone) else everyone
+        yield problem.linearize(
+            batches.select(solution, states[:count]),
+            batches.median(batches.select(inputs, members)),
+        )
+
+
+def first_states(problem: Any) -> tuple[Fields, Fields]:
+    """States of the solution's size, and a survey of inputs, for use before any training.
+
+    The states are smooth waves in pairs of opposite sign, so that on average odd powers of the
+    unknown vanish from the Jacobian and even ones have their usual size.
+    """
+    rng = Stream.SETUP.generator(0, 1)
+    solution = {}
+    for name, layout in problem.signature.unknowns.items():
+        waves = np.zeros((AVERAGED_STATES // 2, layout.size))
+        for part in layout.parts:
+            points, scale = part.nodes.points, problem.scales[part.name]
+            unit = (points - points.min(axis=0)) / np.ptp(points, axis=0).max()
+            shape = (len(waves), unit.shape[1], part.components)
+            phase = rng.uniform(0, 2 * np.pi, (len(waves), 1, part.components))
+            wave = np.sqrt(2) * scale.scale * np.sin(unit @ rng.normal(0, 3, shape) + phase)
+            reach = np.minimum(scale.offset - scale.low, scale.high - scale.offset)
+            waves[:, part.dofs] = np.clip(wave, -reach, reach) / scale.scale
+        pairs = np.stack([waves, -waves], axis=1).reshape(-1, layout.size)
+        solution[name] = Scaling(layout, problem.scales).restore(torch.from_numpy(pairs))
+    return solution, problem.discrete.survey(rng)

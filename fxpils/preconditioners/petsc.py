@@ -1,0 +1,139 @@
+"""The bridge: any linear PETSc solver as a map on batches, with its true transpose."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from petsc4py import PETSc
+from torch import Tensor
+
+from fxpils.discrete.linear import LinearMap
+from fxpils.errors import InputError
+from fxpils.preconditioners.checks import check_linear, check_transpose, is_transpose
+
+_prefixes = (f"fxpils_{number}_" for number in itertools.count())
+
+
+class PetscSolver:
+    """A PETSc ``KSP`` for a SciPy matrix. It applies its preconditioner once unless told more.
+
+    Args:
+        matrix: The matrix to precondition.
+        options: PETSc options without the leading dash, as DOLFINx takes them.
+        block_size: The number of components at each node.
+        near_nullspace: ``(modes, dofs)``, the low-energy modes that multigrid has to preserve.
+
+    Attributes:
+        ksp: The solver, under an options prefix of its own.
+    """
+
+    def __init__(
+        self,
+        matrix: sp.csr_array,
+        options: Mapping[str, Any],
+        block_size: int = 1,
+        near_nullspace: np.ndarray | None = None,
+    ) -> None:
+        operator = petsc_matrix(matrix, block_size)
+        if near_nullspace is not None:
+            basis = np.linalg.qr(near_nullspace.T)[0].T.copy()
+            vectors = [PETSc.Vec().createWithArray(row, comm=PETSc.COMM_SELF) for row in basis]
+            operator.setNearNullSpace(PETSc.NullSpace().create(False, vectors, PETSc.COMM_SELF))
+        self._x, self._y = operator.createVecs()
+        self.ksp = PETSc.KSP().create(PETSc.COMM_SELF)
+        self.ksp.setOperators(operator)
+        self.ksp.setType("preonly")
+        self._set_up(options)
+
+    def _set_up(self, options: Mapping[str, Any]) -> None:
+        self.ksp.setOptionsPrefix(next(_prefixes))
+        database = PETSc.Options(self.ksp.getOptionsPrefix())
+        for name, value in options.items():
+            database[name] = value
+        try:
+            self.ksp.setFromOptions()
+            self.ksp.setUp()
+            # Nested solvers read their options on first use.
+            self._x.set(1.0)
+            self.ksp.solve(self._x, self._y)
+            self.unused_options = [name for name in options if not database.used(name)]
+        except PETSc.Error as error:
+            cause = str(error).splitlines()[-1].removeprefix("[0] ")
+            raise InputError(f"PETSc cannot set up {dict(options)}: {cause}") from error
+        finally:
+            for name in options:
+                del database[name]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the set-up broke down, as a factorisation does on a zero pivot."""
+        return self.ksp.getPC().getFailedReason() != 0
+
+    def solve(self, rows: np.ndarray, transpose: bool = False) -> np.ndarray:
+        """The solver applied to each row. PETSc reads and writes the arrays in place."""
+        solve = self.ksp.solveTranspose if transpose else self.ksp.solve
+        rows = np.require(rows, np.float64, ["C", "W"])
+        results = np.empty_like(rows)
+        for row, result in zip(rows, results, strict=True):
+            self._x.placeArray(row)
+            self._y.placeArray(result)
+            try:
+                solve(self._x, self._y)
+            finally:
+                self._x.resetArray()
+                self._y.resetArray()
+        return results
+
+
+class PetscMap(LinearMap):
+    """A PETSc solver that has been shown to be linear and to have a true transpose.
+
+    Attributes:
+        solver: The solver.
+        symmetric: Whether it is its own transpose.
+    """
+
+    def __init__(self, solver: PetscSolver) -> None:
+        self.solver = solver
+        size = solver.ksp.getOperators()[0].getSize()[0]
+        if solver.failed:
+            raise InputError(
+                "The preconditioner's set-up broke down on a zero pivot. For a saddle point use "
+                "preconditioner='auto' or 'lu'."
+            )
+        check_linear(self.apply, size)
+        # BoomerAMG's own transpose is wrong by several percent, though its cycle is symmetric.
+        self.symmetric = is_transpose(self.apply, self.apply, size)
+        try:
+            check_transpose(self.apply, self.apply_transpose, size)
+        except PETSc.Error as error:
+            raise InputError(
+                "PETSc has no transpose for this preconditioner, so it cannot be differentiated. "
+                "Use 'gamg', 'hypre' or 'lu', or options that make it symmetric."
+            ) from error
+
+    def apply(self, x: Tensor) -> Tensor:
+        return on_host(self.solver.solve, x)
+
+    def apply_transpose(self, x: Tensor) -> Tensor:
+        return on_host(lambda rows: self.solver.solve(rows, transpose=not self.symmetric), x)
+
+
+def on_host(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
+    """``function`` of a float64 array, on a tensor. A contiguous float64 one is not copied."""
+    rows = x.detach().to("cpu", torch.float64, memory_format=torch.contiguous_format)
+    return torch.from_numpy(function(rows.numpy())).to(x)
+
+
+def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
+    # PETSc's factorisations and smoothers want every diagonal entry stored, even a zero.
+    entries, diagonal = matrix.tocoo(), np.arange(matrix.shape[0])
+    index = (np.append(entries.row, diagonal), np.append(entries.col, diagonal))
+    matrix = sp.csr_array((np.append(entries.data, 0.0 * diagonal), index), matrix.shape)
+    arrays = (matrix.indptr.astype(PETSc.IntType), matrix.indices.astype(PETSc.IntType))
+    return PETSc.Mat().createAIJ(
+        matrix.shape, bsize=block_size, csr=(*arrays, matrix.data), comm=PETSc.COMM_SELF
+    )

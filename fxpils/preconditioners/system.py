@@ -1,0 +1,116 @@
+"""A Jacobian with what is known of its rows, and the structure that can be read from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from fxpils.discrete.constraints import Gauge
+from fxpils.discrete.fields import Part
+from fxpils.discrete.linear import SparseMap
+from fxpils.discrete.signature import Signature
+
+
+@dataclass(eq=False)
+class System:
+    """A Jacobian over the stacked unknowns, with zero rows and columns for the fixed dofs.
+
+    Attributes:
+        surrogate: The user's preconditioning form, assembled, if there is one.
+    """
+
+    jacobian: sp.csr_array
+    signature: Signature
+    surrogate: "System | None" = None
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return self.signature.stacked_parts()
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        return np.concatenate([c.free.values for c in self.signature.constraints.values()]) > 0
+
+    @cached_property
+    def gauge(self) -> Gauge | None:
+        """The null space over the stacked unknowns."""
+        constraints = self.signature.constraints.values()
+        if not any(c.gauge for c in constraints):
+            return None
+        empty = [sp.csr_array((len(c.free.values), 0)) for c in constraints]
+        pairs = list(zip(constraints, empty, strict=True))
+        modes = [c.gauge.modes.matrix if c.gauge else none for c, none in pairs]
+        means = [c.gauge.means.matrix if c.gauge else none.T for c, none in pairs]
+        return Gauge(SparseMap(sp.block_diag(modes)), SparseMap(sp.block_diag(means)))
+
+    @cached_property
+    def stiffness(self) -> np.ndarray:
+        """A positive size for each row: its diagonal, or else that of its Schur complement."""
+        diagonal = np.abs(self.jacobian.diagonal())
+        sizes = diagonal.copy()
+        empty = [p.dofs.ravel() for p in self.parts if not diagonal[p.dofs].any()]
+        if empty:
+            inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
+            rows = np.concatenate(empty)
+            sizes[rows] = (abs(self.jacobian.multiply(self.jacobian.T)) @ inverse)[rows]
+        for part in self.parts:
+            own = sizes[part.dofs]
+            typical = np.median(own[own > 0]) if own.any() else 1.0
+            sizes[part.dofs] = np.where(own > 1e-14 * typical, own, typical)
+        return sizes
+
+    @cached_property
+    def row_factors(self) -> np.ndarray | None:
+        """Factors for the rows, one a part, that make the Jacobian symmetric, if there are any.
+
+        Users write an equation with either sign, or multiplied by a density. The first part
+        with a diagonal of its own gets a positive one.
+        """
+        diagonal, factors = self.jacobian.diagonal(), np.zeros(len(self.free))
+        pending = sorted((p.dofs.ravel() for p in self.parts), key=lambda d: not diagonal[d].any())
+        for dofs in pending:
+            above = (sp.diags_array(factors) @ self.jacobian[:, dofs]).T
+            below = self.jacobian[dofs] @ sp.diags_array(np.abs(np.sign(factors)))
+            overlap, size = above.multiply(below).sum(), below.multiply(below).sum()
+            factors[dofs] = overlap / size if overlap else np.sign(diagonal[dofs].sum()) or 1.0
+        weights = sp.diags_array((self.stiffness * np.abs(factors)) ** -0.5)
+        balanced = weights @ sp.diags_array(factors) @ self.jacobian @ weights
+        return factors if abs(balanced - balanced.T).max() <= 1e-9 * abs(balanced).max() else None
+
+    def regular(self, pin: bool) -> sp.csr_array:
+        """The Jacobian made invertible, with a diagonal entry of typical size in each fixed row.
+
+        Args:
+            pin: How to treat a null space. Pinning one dof of each mode is exact for a direct
+                solver; a tiny shift of the diagonal keeps multigrid's coarse grids accurate.
+        """
+        added = np.where(self.free, 0.0, 1.0)
+        if self.gauge:
+            modes = self.gauge.modes.matrix.tocsc()
+            if pin:
+                added[modes.indices[modes.indptr[:-1]]] = 1.0
+            else:
+                added[modes.indices] = 1e-10
+        diagonal = self.jacobian.diagonal()
+        for part in self.parts:
+            added[part.dofs] *= np.sign(diagonal[part.dofs].sum()) or 1.0
+        return sp.csr_array(self.jacobian + sp.diags_array(added * self.stiffness))
+
+
+def rigid_modes(part: Part, block: sp.csr_array) -> np.ndarray | None:
+    """Translations and rotations, if ``block`` couples the components of a displacement."""
+    assert part.nodes is not None
+    points, entries = part.nodes.points, block.tocoo()
+    count, dimension = points.shape
+    across = entries.data[entries.row % part.components != entries.col % part.components]
+    if np.abs(across).sum() <= 1e-12 * np.abs(entries.data).sum():
+        return None
+    modes = [np.tile(axis, (count, 1)) for axis in np.eye(part.components)]
+    if part.components == dimension:
+        centred = points - points.mean(axis=0)
+        for i, j in zip(*np.triu_indices(dimension, 1), strict=True):
+            rotation = np.zeros_like(points)
+            rotation[:, i], rotation[:, j] = -centred[:, j], centred[:, i]
+            modes.append(rotation)
+    return np.reshape(modes, (len(modes), -1))

@@ -1,0 +1,115 @@
+"""What a run prints."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from fxpils.discrete.fields import Layout
+from fxpils.discrete.signature import Signature
+
+LINES = 10
+
+
+class Display:
+    """A live bar on a terminal, and plain lines in a pipe or a log file."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(
+            quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+
+    def print(self, text: str) -> None:
+        self._console.print(text)
+
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Callable[[float, str], None]]:
+        """A function to call with the fraction done and a few words on the state."""
+        live, lines = self._console.is_terminal, 0
+        progress = Progress(
+            TextColumn(f"{title:<16}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left  {task.description}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+        )
+        task = progress.add_task("", total=1)
+
+        def advance(done: float, state: str) -> None:
+            nonlocal lines
+            progress.update(task, completed=done, description=state)
+            if not live and int(done * LINES) > lines:
+                lines, left = int(done * LINES), progress.tasks[0].time_remaining or 0
+                self.print(f"{title:<16} {min(done, 1):4.0%}  {left:4.0f} s left  {state}")
+
+        with progress if live else nullcontext():
+            yield advance
+
+
+def table(rows: Iterable[tuple[str, Any]]) -> str:
+    return "\n".join(f"{label:<16} {text}" for label, text in rows)
+
+
+def describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
+    mesh, constraints = signature.mesh, signature.constraints
+    yield "Mesh", f"{len(mesh.cells):,} {mesh.cell_type} cells of order {mesh.degree}"
+    fixed = sum(len(c.fixed) for c in constraints.values())
+    yield (
+        "Unknowns",
+        f"{signature.size:,} dofs, {fixed:,} constrained: {_fields(signature.unknowns)}",
+    )
+    yield "Inputs", _fields(signature.inputs)
+    for name, constraint in constraints.items():
+        if constraint.gauge:
+            count = constraint.gauge.means.matrix.shape[0]
+            yield "Gauge", f"{name} has {count} undetermined constant(s); its mean is set to zero"
+    for name, unknown in signature.feedback.items():
+        yield "Time step", f"{unknown} feeds back into {name}"
+
+
+def _fields(layouts: dict[str, Layout]) -> str:
+    return ", ".join(
+        f"{part.name} ({len(part.dofs):,} nodes of degree {part.nodes.degree} x {part.components})"
+        if part.nodes
+        else f"{part.name} (constant x {part.components})"
+        for layout in layouts.values()
+        for part in layout.parts
+    )
+
+
+def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "steps" in metrics:
+        yield "Trained", f"{metrics['steps']:,} steps in {metrics['train_seconds']:.1f} s"
+    for name, error in metrics.get("test_error", {}).items():
+        text = f"{error:.2%} mean, {metrics['worst_error'][name]:.2%} worst"
+        text += f" of {metrics['configuration']['test_samples']} unseen samples"
+        if (ratio := metrics["error_over_variation"].get(name)) is not None:
+            text += f"; {ratio:.2%} of the variation between samples"
+        yield f"Error of {name}", text
+    for name, errors in metrics.get("error_by_step", {}).items():
+        shown = sorted({0, len(errors) // 2, len(errors) - 1})
+        yield f"Roll-out of {name}", ", ".join(f"{errors[i]:.2%} at step {i + 1}" for i in shown)
+    if "warning" in metrics:
+        yield "WARNING", metrics["warning"]
+
+
+def describe_operator(content: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The contents of an operator's file."""
+    signature, metrics = content["signature"], content["metrics"]
+    yield from describe_signature(signature)
+    for layout in signature.inputs.values():
+        for part in layout.parts:
+            scale = content["scales"][part.name]
+            yield f"Range of {part.name}", f"{scale.low.min():.4g} to {scale.high.max():.4g}"
+    for key in ("network", "preconditioner", "recipe"):
+        if key in metrics:
+            yield key.capitalize(), metrics[key]
+    if "origin" in metrics:
+        yield "Origin", "trained on another mesh, and not tested on this one"
+    yield from describe_metrics(metrics)
+    if versions := metrics.get("versions"):
+        yield "Versions", ", ".join(f"{name} {number}" for name, number in versions.items())

@@ -1,0 +1,110 @@
+"""An operator's errors on unseen samples, against finite-element solves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpils.discrete import batches
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.scales import relative, squared_units
+from fxpils.models.operator import Operator
+
+# An error above this fraction of the variation between samples is no better than a mean field.
+FAILURE = 0.5
+
+Case = tuple[Fields, list[Fields]]
+"""A batch of inputs, and its reference solution after each time step."""
+
+
+@dataclass
+class Evaluation:
+    """Squared L² norms of each part, ``(samples, steps)``, and the first samples' fields.
+
+    Attributes:
+        errors: Those of prediction minus reference.
+        references: Those of the reference; the first column is a roll-out's initial state.
+        variations: Those of the reference minus its mean over samples, averaged over samples.
+        units: That of a field of the part's usual size, which stands in for a reference of zero.
+        example: The inputs, predictions and references of the first batch.
+    """
+
+    errors: Fields
+    references: Fields
+    variations: Fields
+    units: dict[str, float]
+    example: tuple[Fields, Fields, Fields]
+
+    def relative_errors(self) -> Fields:
+        """Each sample's error, over all time steps together."""
+        return {
+            name: relative(errors.sum(1), self.references[name].sum(1), self.units[name])
+            for name, errors in self.errors.items()
+        }
+
+    def metrics(self) -> dict[str, Any]:
+        errors = self.relative_errors()
+        varying = [n for n in errors if self.variations[n].sum() > 1e-14 * self.units[n]]
+        metrics: dict[str, Any] = {
+            "test_error": {name: e.mean().item() for name, e in errors.items()},
+            "worst_error": {name: e.max().item() for name, e in errors.items()},
+            "error_over_variation": {
+                name: (self.errors[name].mean(0).sum() / self.variations[name].sum()).sqrt().item()
+                for name in varying
+            },
+        }
+        if any(e.shape[1] > 1 for e in self.errors.values()):
+            metrics["error_by_step"] = {
+                name: relative(e, self.references[name][:, 1:], self.units[name]).mean(0).tolist()
+                for name, e in self.errors.items()
+            }
+        failed = [n for n, e in metrics["error_over_variation"].items() if not e < FAILURE]
+        metrics["failed"] = bool(failed)
+        if failed:
+            metrics["warning"] = (
+                f"Training failed: for {', '.join(failed)} the operator barely beats the mean "
+                "field, or does worse. Train for longer, or narrow the inputs' distributions."
+            )
+        return metrics
+
+
+@torch.no_grad()
+def evaluate(operator: Operator, cases: Iterable[Case]) -> Evaluation:
+    """Compare free roll-outs (of one step, for a steady problem) with the references."""
+    signature = operator.signature
+
+    def norms(stacked: Tensor) -> Fields:
+        flat = signature.squared_norms(signature.unstack(stacked.flatten(0, 1)))
+        return {name: values.view(stacked.shape[:2]) for name, values in flat.items()}
+
+    errors, references, spreads, example = [], [], [], None
+    sums: Any = 0
+    for inputs, states in cases:
+        exact = torch.stack([signature.stack(state) for state in states], dim=1)
+        if signature.feedback:
+            predicted = signature.stack(operator.rollout(inputs, len(states)))
+        else:
+            predicted = signature.stack(operator.predict_in_chunks(inputs))[:, None]
+        if example is None:
+            example = (inputs, signature.unstack(predicted), signature.unstack(exact))
+            # Variances are taken about one sample, lest they cancel against a large mean.
+            pivot = exact[:1]
+        initial = {name: torch.zeros_like(values) for name, values in states[0].items()}
+        initial |= {unknown: inputs[name] for name, unknown in signature.feedback.items()}
+        errors.append(norms(predicted - exact))
+        whole = torch.cat([signature.stack(initial)[:, None], exact], dim=1)
+        references.append(norms(whole))
+        spreads.append(norms(exact - pivot))
+        sums = sums + (exact - pivot).sum(dim=0, keepdim=True)
+    assert example is not None
+    spread = batches.concatenate(spreads)
+    mean = norms(sums / batches.batch_size(spread))
+    return Evaluation(
+        batches.concatenate(errors),
+        batches.concatenate(references),
+        {name: spread[name].mean(dim=0) - mean[name][0] for name in spread},
+        squared_units(signature, operator.scales),
+        example,
+    )

@@ -1,0 +1,35 @@
+"""The one recipe for all problems: the objective, the optimiser and its schedule."""
+
+import torch
+from torch import Tensor, nn
+
+from fxpils.errors import InputError
+from fxpils.models.network import Network
+from fxpils.training.settings import Settings
+from fxpils.training.soap import Soap
+
+WARM_UP_STEPS = 30
+
+
+class Recipe:
+    """What a step does with each sample's loss."""
+
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        if not self.parameters:
+            raise InputError("The model has no trainable parameters. Pass one that has.")
+        self.peak_rate = settings.rate or (model if isinstance(model, Network) else Network).rate
+        kind = {"soap": Soap, "adam": torch.optim.Adam}[settings.optimizer]
+        self.optimizer: torch.optim.Optimizer = kind(self.parameters, lr=self.peak_rate)
+
+    def objective(self, losses: Tensor) -> Tensor:
+        """Each sample's term, from its loss relative to that of the untrained network.
+
+        The root keeps samples with large solutions from drowning the others, and the gradient
+        from fading as the error falls.
+        """
+        return (losses.clamp(min=0) + 1e-16).sqrt()
+
+    def set_rate(self, step: int, progress: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.peak_rate * min(1, (step + 1) / WARM_UP_STEPS) * (1 - progress)
