@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +14,9 @@ import tyro
 
 from fxpils.cli.failures import reported
 from fxpils.errors import InputError
+from fxpils.training.ranks import world
 from fxpils.training.settings import Settings
+from fxpils.training.stopping import TrainingWarning
 
 RUNS = Path("runs")
 
@@ -43,9 +47,12 @@ def main(make_problem: Callable[..., Any], args: Sequence[str] | None = None) ->
         from fxpils.training.run import train
 
         options = dict(vars(flags))
-        options["out"] = flags.out or _free_folder(make_problem, flags.overwrite)
+        options["out"] = flags.out or world().on_first(lambda: _default_folder(make_problem, flags))
         options["model"] = load(flags.model) if _is_run(flags.model) else flags.model
-        return train(problem, **options)
+        with warnings.catch_warnings():
+            if not flags.quiet:  # The summary has it.
+                warnings.simplefilter("ignore", TrainingWarning)
+            return train(problem, **options)
 
 
 def _is_run(model: str) -> bool:
@@ -73,11 +80,18 @@ def _parse(make_problem: Callable[..., Any], args: Sequence[str] | None) -> tupl
         tuple[problem, training],
         args=args,
         description=summary,
+        console_outputs=world().rank == 0,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes),
     )
 
 
-def _free_folder(make_problem: Callable[..., Any], overwrite: bool) -> Path:
+def _default_folder(make_problem: Callable[..., Any], flags: Flags) -> Path:
+    """``runs/NAME``, then ``runs/NAME-2`` and so on; to resume, the one written last."""
     name = Path(inspect.getfile(inspect.unwrap(make_problem))).stem
+    earlier = [p for p in RUNS.glob("*") if re.fullmatch(rf"{re.escape(name)}(-\d+)?", p.name)]
+    if flags.overwrite:
+        return RUNS / name
+    if flags.resume and earlier:
+        return max(earlier, key=lambda path: path.stat().st_mtime_ns)
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(RUNS / name for name in names if overwrite or not (RUNS / name).exists())
+    return next(RUNS / name for name in names if not (RUNS / name).exists())

@@ -1,5 +1,6 @@
 """What a run prints."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -25,9 +26,9 @@ class Display:
         self._console.print(text)
 
     @contextmanager
-    def bar(self, title: str) -> Iterator[Callable[[float, str], None]]:
+    def bar(self, title: str, start: float = 0) -> Iterator[Callable[[float, str], None]]:
         """A function to call with the fraction done and a few words on the state."""
-        live, lines = self._console.is_terminal, 0
+        live, lines, began = self._console.is_terminal, int(start * LINES), time.monotonic()
         progress = Progress(
             TextColumn(f"{title:<16}"),
             BarColumn(),
@@ -37,14 +38,15 @@ class Display:
             console=self._console,
             refresh_per_second=2,
         )
-        task = progress.add_task("", total=1)
+        task = progress.add_task("", total=1, completed=start)  # type: ignore[arg-type]
 
         def advance(done: float, state: str) -> None:
             nonlocal lines
             progress.update(task, completed=done, description=state)
             if not live and int(done * LINES) > lines:
-                lines, left = int(done * LINES), progress.tasks[0].time_remaining or 0
-                self.print(f"{title:<16} {min(done, 1):4.0%}  {left:4.0f} s left  {state}")
+                lines, done = int(done * LINES), min(done, 1)
+                left = (time.monotonic() - began) * (1 - done) / max(done - start, 1e-9)
+                self.print(f"{title:<16} {done:4.0%}  {left:4.0f} s left  {state}")
 
         with progress if live else nullcontext():
             yield advance
@@ -84,9 +86,12 @@ def _fields(layouts: dict[str, Layout]) -> str:
 def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "steps" in metrics:
         yield "Trained", f"{metrics['steps']:,} steps in {metrics['train_seconds']:.1f} s"
+    if skipped := metrics.get("skipped_steps"):
+        returns = f"went back to a good state {metrics['recoveries']} time(s)"
+        yield "Recovered", f"skipped {skipped} step(s) with a spike or no finite loss; {returns}"
     for name, error in metrics.get("test_error", {}).items():
         text = f"{error:.2%} mean, {metrics['worst_error'][name]:.2%} worst"
-        text += f" of {metrics['configuration']['test_samples']} unseen samples"
+        text += f" of {metrics.get('tested_samples', 'the')} unseen samples"
         if (ratio := metrics["error_over_variation"].get(name)) is not None:
             text += f"; {ratio:.2%} of the variation between samples"
         yield f"Error of {name}", text

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.scales import relative, squared_units
 from fxpils.models.operator import Operator
+from fxpils.training.ranks import Ranks
 
 # An error above this fraction of the variation between samples is no better than a mean field.
 FAILURE = 0.5
@@ -28,14 +29,14 @@ class Evaluation:
         references: Those of the reference; the first column is a roll-out's initial state.
         variations: Those of the reference minus its mean over samples, averaged over samples.
         units: That of a field of the part's usual size, which stands in for a reference of zero.
-        example: The inputs, predictions and references of the first batch.
+        example: The inputs, predictions and references of this rank's first batch.
     """
 
     errors: Fields
     references: Fields
     variations: Fields
     units: dict[str, float]
-    example: tuple[Fields, Fields, Fields]
+    example: tuple[Fields, Fields, Fields] | None
 
     def relative_errors(self) -> Fields:
         """Each sample's error, over all time steps together."""
@@ -48,6 +49,7 @@ class Evaluation:
         errors = self.relative_errors()
         varying = [n for n in errors if self.variations[n].sum() > 1e-14 * self.units[n]]
         metrics: dict[str, Any] = {
+            "tested_samples": batches.batch_size(errors),
             "test_error": {name: e.mean().item() for name, e in errors.items()},
             "worst_error": {name: e.max().item() for name, e in errors.items()},
             "error_over_variation": {
@@ -61,6 +63,7 @@ class Evaluation:
                 for name, e in self.errors.items()
             }
         failed = [n for n, e in metrics["error_over_variation"].items() if not e < FAILURE]
+        failed += [n for n, e in errors.items() if n not in varying and not e.mean() < FAILURE]
         metrics["failed"] = bool(failed)
         if failed:
             metrics["warning"] = (
@@ -71,8 +74,13 @@ class Evaluation:
 
 
 @torch.no_grad()
-def evaluate(operator: Operator, cases: Iterable[Case]) -> Evaluation:
-    """Compare free roll-outs (of one step, for a steady problem) with the references."""
+def evaluate(
+    operator: Operator, cases: Iterable[Case], ranks: Ranks | None = None
+) -> Evaluation | None:
+    """Compare free roll-outs (of one step, for a steady problem) with the references.
+
+    Each rank brings its own cases. Without any, there is no evaluation.
+    """
     signature = operator.signature
 
     def norms(stacked: Tensor) -> Fields:
@@ -98,13 +106,39 @@ def evaluate(operator: Operator, cases: Iterable[Case]) -> Evaluation:
         references.append(norms(whole))
         spreads.append(norms(exact - pivot))
         sums = sums + (exact - pivot).sum(dim=0, keepdim=True)
-    assert example is not None
-    spread = batches.concatenate(spreads)
-    mean = norms(sums / batches.batch_size(spread))
+
+    share = None
+    if example is not None:
+        spread = batches.concatenate(spreads)
+        count = batches.batch_size(spread)
+        shift = norms(sums / count)
+        variance = {name: spread[name].mean(dim=0) - shift[name][0] for name in spread}
+        share = _Share(errors, references, count, pivot + sums / count, variance)
+    shares = [share for share in (ranks or Ranks()).collect(share) if share]
+    if not shares:
+        return None
+    # The whole variance is that within the shares plus that between their means.
+    weights = torch.tensor([share.samples for share in shares], dtype=torch.float64)
+    weights /= weights.sum()
+    means = torch.cat([share.mean for share in shares])
+    between = norms(means - torch.tensordot(weights, means, 1))
     return Evaluation(
-        batches.concatenate(errors),
-        batches.concatenate(references),
-        {name: spread[name].mean(dim=0) - mean[name][0] for name in spread},
+        batches.concatenate(batch for share in shares for batch in share.errors),
+        batches.concatenate(batch for share in shares for batch in share.references),
+        {
+            n: weights @ (b + torch.stack([s.variance[n] for s in shares]))
+            for n, b in between.items()
+        },
         squared_units(signature, operator.scales),
         example,
     )
+
+
+class _Share(NamedTuple):
+    """One rank's norms, and the mean and variance of its references."""
+
+    errors: list[Fields]
+    references: list[Fields]
+    samples: int
+    mean: Tensor
+    variance: Fields

@@ -2,129 +2,146 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
-import torch
+import numpy as np
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import Stream
-from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
+from fxpils.training.calibration import calibrate, survey
+from fxpils.training.machine import seed_torch
+from fxpils.training.parallel import SharedOptimizer, on_cpu
+from fxpils.training.ranks import Ranks
 from fxpils.training.recipe import Recipe
+from fxpils.training.recovery import Recovery, divergence
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
 
 # A Jacobian that depends on the state is linearised again at these fractions of the budget.
 REFRESHES = (0.02, 0.1, 0.3)
-DIVERGED = 1e8
 
 
 class Trainer:
-    """Trains an operator in place.
+    """Trains an operator in place, on the device of its weights. All ranks call each method.
 
     Attributes:
-        losses: Each step's mean loss, relative to that of a constant prediction.
-        seconds: The time spent in steps.
+        losses: Each step's mean loss, relative to that of a constant; NaN if it was skipped.
+        seconds: The time spent in steps, on which all ranks agree.
         dtype: The precision of the residual.
     """
 
-    def __init__(self, problem: Any, operator: Operator, loss: Any, settings: Settings) -> None:
+    def __init__(
+        self,
+        problem: Any,
+        operator: Operator,
+        loss: Any,
+        settings: Settings,
+        ranks: Ranks | None = None,
+    ) -> None:
         self.problem, self.operator, self.loss, self.settings = problem, operator, loss, settings
+        self.ranks = ranks or Ranks()
         self.recipe = Recipe(operator.model, settings)
-        self.samples = Samples(problem.discrete, operator.scales, settings.batch, settings.seed)
+        self.device = next(operator.model.parameters()).device
+        self._share_weights()
+        self.optimizer = SharedOptimizer(self.recipe.optimizer, self.ranks)
+        self.recovery = Recovery(operator.model, self.optimizer)
+        self.samples = Samples(problem.discrete, operator.scales, settings, self.ranks, self.device)
         self.losses: list[float] = []
         self.seconds = 0.0
-        self._unit, self.dtype = self._calibrate()
+        self._unit, self.dtype = self.ranks.on_first(lambda: calibrate(problem, operator, loss))
         moves = problem.jacobian_reads & {*problem.signature.unknowns, *problem.signature.feedback}
         self._refreshes = list(REFRESHES) if moves and hasattr(loss, "refresh") else []
+        self._linearized_at: tuple[Fields, Fields] | None = None
 
     @property
     def progress(self) -> float:
         return self.settings.progress(len(self.losses), self.seconds)
 
-    def _calibrate(self) -> tuple[float, torch.dtype]:
-        """The loss of a constant prediction, and float32 unless its rounding shows in that loss.
+    @property
+    def recent_loss(self) -> float:
+        recent = [loss for loss in self.losses[-20:] if not math.isnan(loss)]
+        return sum(recent) / len(recent) if recent else math.nan
 
-        It does for a field that varies little about a large value, and for extreme units.
-        """
-        inputs = self.problem.discrete.sample(4, Stream.SETUP.generator(0, 2))
-        constant = self.operator.offsets(inputs)
-        with torch.no_grad():
-            exact = self.loss.per_sample(constant, inputs)
-            rounded = self.loss.per_sample(
-                *(batches.convert(fields, torch.float32) for fields in (constant, inputs))
-            )
-        if not exact.isfinite().all():
-            raise TrainingError(
-                "The residual is NaN or infinite before training. Check the form for a division "
-                "by zero, or a root or logarithm of a negative value."
-            )
-        unit = float(exact.mean()) or 1.0
-        offsets = [
-            abs(s.offset / s.scale).max()
-            for s in self.operator.scales.values()
-            if not s.logarithmic
-        ]
-        single = (
-            (rounded - exact).abs().max() < 1e-4 * unit
-            and 1e-20 < unit < 1e30
-            and max(offsets) < 100
-        )
-        return unit, torch.float32 if single else torch.float64
+    @property
+    def skipped(self) -> int:
+        return int(np.isnan(self.losses).sum())
 
-    def run(self) -> Iterator[None]:
+    def run(self) -> Generator[None, None, None]:
         """Take steps until the budget is spent, and yield after each."""
         self.operator.train()
         try:
             while self.progress < 1:
                 start = time.perf_counter()
-                if (
-                    self._refreshes
-                    and self.progress >= self._refreshes[0]
-                    and len(self.losses) >= 30
-                ):
-                    self._refreshes = [later for later in self._refreshes if later > self.progress]
-                    self.loss.refresh(*self._survey())
-                self._step()
-                self.seconds += time.perf_counter() - start
+                self._step(len(self.losses))
+                self.seconds += max(self.ranks.collect(time.perf_counter() - start))
                 yield
         finally:
             self.operator.eval().zero_grad()
+        if 2 * self.skipped > len(self.losses):
+            raise divergence(len(self.losses))
+        self.recovery.settle()
+        self._share_weights()  # Buffers, such as running means, differ between ranks.
 
-    def _step(self) -> None:
-        step = len(self.losses)
+    def _step(self, step: int) -> None:
+        seed_torch(
+            Stream.TRAINING.generator(self.settings.seed, 1, step, self.ranks.rank), self.device
+        )
+        if self._refreshes and self.progress >= self._refreshes[0] and step >= 30:
+            self._refresh()
         inputs = batches.convert(self.samples.draw(step), self.dtype)
         solution = self.operator.unconstrained(inputs)
         losses = self.loss.per_sample(solution, inputs) / self._unit
-        loss = losses.mean().item()
-        if not (math.isfinite(loss) and loss < DIVERGED * max([1, *self.losses[:1]])):
-            raise TrainingError(
-                f"The loss diverged at step {step} (it is {loss:.3g} times that of a constant). "
-                f"Lower the rate, which is {self.recipe.peak_rate:g}, or check that the form is "
-                "finite for any values of the unknown."
-            )
         self.recipe.optimizer.zero_grad()
-        self.recipe.objective(losses).mean().backward()
-        self.recipe.set_rate(step, self.progress)
-        self.recipe.optimizer.step()
-        self.samples.visit(solution, inputs)
-        self.losses.append(loss)
+        (self.recipe.objective(losses).sum() / self.settings.batch).backward()
+        finite = self.optimizer.sum_gradients()
+        loss = sum(self.ranks.collect(losses.sum().item())) / self.settings.batch
+        if self.recovery.accepts(loss if finite else math.nan, step):
+            self.recipe.set_rate(step, self.progress)
+            for group in self.recipe.optimizer.param_groups:
+                group["lr"] *= self.recovery.damping
+            self.optimizer.step()
+            self.samples.visit(solution, inputs)
+            self.losses.append(loss)
+        else:
+            self.samples.restart()
+            self.losses.append(math.nan)
 
-    @torch.no_grad()
-    def _survey(self) -> tuple[Fields, Fields]:
-        """Predictions and their inputs, for a time step at all ages of a roll-out."""
-        discrete = self.problem.discrete
-        inputs = discrete.survey(Stream.SETUP.generator(0, 3))
-        count = max(1, batches.batch_size(inputs) // discrete.horizon)
-        inputs, visited = batches.select(inputs, slice(count)), []
-        for _ in range(discrete.horizon):
-            solution = self.operator.predict_in_chunks(inputs)
-            visited.append(inputs | solution)
-            inputs = self.problem.signature.advance(solution, inputs)
-        fields = batches.concatenate(visited)
-        order = torch.randperm(
-            batches.batch_size(fields), generator=torch.Generator().manual_seed(0)
-        )
-        return {n: fields[n][order] for n in solution}, {n: fields[n][order] for n in inputs}
+    def _refresh(self) -> None:
+        solution, inputs = self.ranks.on_first(lambda: survey(self.problem, self.operator))
+        finite = all(values.isfinite().all() for values in solution.values())
+        if finite and not math.isnan(self.losses[-1]):
+            self._refreshes = [later for later in self._refreshes if later > self.progress]
+            self._linearized_at = (solution, inputs)
+            self.loss.refresh(solution, inputs)
+            self.recovery.forget()
+
+    def _share_weights(self) -> None:
+        if self.ranks.size > 1:
+            model = self.operator.model
+            model.load_state_dict(self.ranks.on_first(lambda: on_cpu(model.state_dict())))
+
+    def state(self) -> dict[str, Any]:
+        """On rank 0, all that the coming steps depend on, in a form for any number of ranks."""
+        return {
+            "weights": dict(self.operator.model.state_dict()),
+            "moments": self.optimizer.merged(self.optimizer.state()),
+            "recovery": self.recovery.state(),
+            "roll-outs": self.samples.state(),
+            "refreshes": self._refreshes,
+            "linearized at": self._linearized_at,
+            "losses": np.array(self.losses),
+            "seconds": self.seconds,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.operator.model.load_state_dict(state["weights"])
+        self.optimizer.load(state["moments"])
+        self.recovery.load(state["recovery"])
+        self.samples.load(state["roll-outs"])
+        self._refreshes, self._linearized_at = state["refreshes"], state["linearized at"]
+        self.losses, self.seconds = state["losses"].tolist(), state["seconds"]
+        if self._linearized_at:
+            self.loss.refresh(*self._linearized_at)

@@ -1,33 +1,36 @@
 """A whole run: set-up, training, the test and the report."""
 
 import dataclasses
-import platform
-import sys
+import difflib
 import warnings
-from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from fxpils.discrete.problem import TEST_BATCH
 from fxpils.discrete.scales import Scale
 from fxpils.errors import InputError
 from fxpils.losses.selection import select_loss
 from fxpils.models.network import Network, network_class, signature_of
 from fxpils.models.operator import Operator
+from fxpils.training.checkpoint import Checkpoints
 from fxpils.training.display import Display, describe_metrics, describe_signature, table
-from fxpils.training.evaluation import Case, Evaluation, evaluate
-from fxpils.training.folder import RunFolder
+from fxpils.training.folder import RunFolder, claimed
 from fxpils.training.loop import Trainer
-from fxpils.training.machine import tuned_for_steps
+from fxpils.training.machine import select_device, sharing_cores, tuned_for_steps
 from fxpils.training.memory import check_training_memory
+from fxpils.training.ranks import Ranks, world
+from fxpils.training.report import choices, measure_errors, training_metrics
 from fxpils.training.settings import Settings
+from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals
 
 
 def train(problem: Any, model: nn.Module | str | None = None, **options: Any) -> Operator:
     """Train an operator for ``problem``, test it, and save it if ``out`` is given.
+
+    Under ``mpirun`` every rank makes the same call, and each gets the operator.
 
     Args:
         problem: The problem.
@@ -37,46 +40,112 @@ def train(problem: Any, model: nn.Module | str | None = None, **options: Any) ->
             ``preconditioner`` takes all that ``PreconditionedLoss`` does, and ``loss`` a module
             with a ``per_sample`` method too.
     """
+    ranks, settings, signature = world(), _settings(options), signature_of(problem)
+    display = Display(settings.quiet or ranks.rank > 0)
+    device = select_device(settings.device, ranks)
+    with ExitStack() as stack:
+        folder = _claim(settings, ranks, stack)
+        stack.enter_context(sharing_cores(ranks))
+        fixed = [("Held fixed", ", ".join(problem.held_fixed))] if problem.held_fixed else []
+        display.print(table([*describe_signature(signature), *fixed]))
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), tuned_for_steps():
+            trainer = _trainer(problem, model, settings, ranks, device)
+            _take_steps(trainer, folder, display)
+        _report(trainer, folder, display)
+    operator = trainer.operator
+    if "warning" in operator.metrics and ranks.rank == 0:
+        warnings.warn(operator.metrics["warning"], TrainingWarning, stacklevel=2)
+    return operator
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    names = [field.name for field in dataclasses.fields(Settings)]
+    for name in options.keys() - names:
+        similar = difflib.get_close_matches(name, names) or names
+        raise InputError(f"fx.train has no option '{name}'. Did you mean one of {similar}?")
     settings = Settings(**options)
-    signature, display = signature_of(problem), Display(settings.quiet)
-    folder = None if settings.out is None else RunFolder(settings.out, settings.overwrite)
-    fixed = [("Held fixed", ", ".join(problem.held_fixed))] if problem.held_fixed else []
-    display.print(table([*describe_signature(signature), *fixed]))
+    if settings.resume and settings.out is None:
+        raise InputError("There is nothing to resume without a folder. Name it with out=.")
+    return settings
 
-    with torch.random.fork_rng(devices=[]), tuned_for_steps():
-        torch.manual_seed(settings.seed)
-        operator = _operator(problem, model)
-        loss = select_loss(problem, settings.loss, settings.preconditioner, settings.schur_weight)
-        check_training_memory(problem, operator, loss, settings.batch)
-        trainer = Trainer(problem, operator, loss, settings)
-        display.print(table((k.capitalize(), v) for k, v in _choices(trainer).items()))
-        with display.bar("Training") as advance:
-            for _ in trainer.run():
-                recent = np.mean(trainer.losses[-20:])
-                advance(trainer.progress, f"step {len(trainer.losses):,}, loss {recent:.2e}")
 
-    operator.metrics = {
-        "steps": len(trainer.losses),
-        "train_seconds": trainer.seconds,
-        "final_loss": float(recent),
-        **_choices(trainer),
-        "configuration": _configuration(settings),
-        "versions": _versions(),
-    }
-    if folder:  # Before the test, which can take long or fail.
-        folder.save_operator(operator)
-    evaluation = _test(problem, operator, settings.test_samples, display)
-    operator.metrics |= evaluation.metrics() if evaluation else {}
+def _claim(settings: Settings, ranks: Ranks, stack: ExitStack) -> RunFolder | None:
+    """Rank 0 holds the folder's lock, and it alone writes there."""
+    if settings.out is None:
+        return None
+    claim = claimed(Path(settings.out), settings.overwrite, settings.resume)
+    return ranks.on_first(lambda: stack.enter_context(claim))
+
+
+def _trainer(
+    problem: Any, model: Any, settings: Settings, ranks: Ranks, device: torch.device
+) -> Trainer:
+    if settings.batch < ranks.size:
+        raise InputError(
+            f"A batch of {settings.batch} leaves some of the {ranks.size} ranks idle. Set --batch "
+            "to a multiple of the number of ranks."
+        )
+    torch.default_generator.manual_seed(int(settings.seed))
+    operator = _operator(problem, model)
+    loss = select_loss(problem, settings.loss, settings.preconditioner, settings.schur_weight)
+    if device.type == "cpu":
+        check_training_memory(problem, operator.cpu(), loss, -(-settings.batch // ranks.size))
+    return Trainer(problem, operator.to(device), loss.to(device), settings, ranks)
+
+
+def _take_steps(trainer: Trainer, folder: RunFolder | None, display: Display) -> None:
+    display.print(table((k.capitalize(), v) for k, v in choices(trainer).items()))
+    checkpoints = Checkpoints(trainer, folder.checkpoint) if folder else None
+    if checkpoints and trainer.settings.resume:
+        found = (
+            f"from step {len(trainer.losses):,}" if checkpoints.resume() else "no checkpoint yet"
+        )
+        display.print(table([("Resuming", found)]))
+    stop = 0
+    with deferred_signals() as received:
+        with display.bar("Training", trainer.progress) as advance, closing(trainer.run()) as steps:
+            for _ in steps:
+                state = f"step {len(trainer.losses):,}, loss {trainer.recent_loss:.2e}"
+                advance(trainer.progress, state)
+                if stop := max(trainer.ranks.collect(received())):
+                    break
+                if checkpoints and checkpoints.due:
+                    checkpoints.save()
+        if checkpoints:
+            checkpoints.save()
+        stop = max(trainer.ranks.collect(received()))
+        # The operator is saved now, because the test can take long or be cut short.
+        operator = trainer.operator
+        stage = (
+            f"at {trainer.progress:.0%} of training" if trainer.progress < 1 else "before its test"
+        )
+        warning = f"The run is unfinished: it stopped {stage}."
+        warning += " Go on with --resume (resume=True)." if folder else ""
+        operator.metrics = training_metrics(trainer) | {"warning": warning}
+        if folder:
+            trainer.ranks.on_first(lambda: folder.save_operator(operator))
+    if stop:
+        raise Interrupted(warning, stop, operator)
+
+
+def _report(trainer: Trainer, folder: RunFolder | None, display: Display) -> None:
+    operator = trainer.operator
+    errors, example = measure_errors(trainer, display)
+    del operator.metrics["warning"]
+    operator.metrics |= errors
     display.print(table(describe_metrics(operator.metrics)))
-    if folder:
+    if folder is None:
+        return
+
+    def save() -> None:
         folder.save_operator(operator)
         folder.save_curve(trainer.losses)
-        if evaluation:
-            folder.save_example(operator, evaluation)
-        display.print(table([("Saved to", folder.path)]))
-    if settings.quiet and "warning" in operator.metrics:
-        warnings.warn(operator.metrics["warning"], stacklevel=2)
-    return operator
+        if example:
+            folder.save_example(operator, example)
+        folder.publish()
+
+    trainer.ranks.on_first(save)
+    display.print(table([("Saved to", folder.path)]))
 
 
 def _operator(problem: Any, model: nn.Module | str | None) -> Operator:
@@ -101,38 +170,3 @@ def _with_range(old: Scale, new: Scale) -> Scale:
             "positive, or train a new operator."
         )
     return dataclasses.replace(old, low=new.low, high=new.high)
-
-
-def _test(problem: Any, operator: Operator, count: int, display: Display) -> Evaluation | None:
-    def cases() -> Iterator[Case]:
-        with display.bar("Testing") as advance:
-            for index, start in enumerate(range(0, count, TEST_BATCH)):
-                size = min(TEST_BATCH, count - start)
-                yield problem.test_case(index, size)
-                advance((start + size) / count, f"{start + size} finite-element solutions")
-
-    return evaluate(operator, cases()) if count else None
-
-
-def _choices(trainer: Trainer) -> dict[str, str]:
-    model, settings = trainer.operator.model, trainer.settings
-    size = sum(parameter.numel() for parameter in model.parameters())
-    details = f", {model.settings}" if isinstance(model, Network) else ""
-    precision = str(trainer.dtype).removeprefix("torch.")
-    return {
-        "network": f"{type(model).__name__}, {size:,} parameters{details}",
-        "preconditioner": getattr(trainer.loss, "description", type(trainer.loss).__name__),
-        "recipe": f"{settings.optimizer} at rate {trainer.recipe.peak_rate:g}, batches of "
-        f"{settings.batch}, residual in {precision}, {torch.get_num_threads()} thread(s)",
-    }
-
-
-def _configuration(settings: Settings) -> dict[str, Any]:
-    plain = bool | int | float | str | None
-    return {k: v if isinstance(v, plain) else str(v) for k, v in vars(settings).items()}
-
-
-def _versions() -> dict[str, str]:
-    libraries = ("fxpils", "torch", "numpy", "scipy", "dolfinx", "petsc4py")
-    loaded = {name: str(sys.modules[name].__version__) for name in libraries if name in sys.modules}
-    return {"python": platform.python_version(), **loaded}

@@ -1,53 +1,94 @@
 """The inputs of each training step."""
 
+import numpy as np
 import torch
 
+from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import DiscreteProblem, Stream
 from fxpils.discrete.scales import Scale, Scaling
+from fxpils.training.ranks import Ranks
+from fxpils.training.settings import Settings
 
 # A roll-out that strays this many scales from the usual states starts again.
 FURTHEST_STATE = 30.0
 
 
 class Samples:
-    """Fresh samples that depend on the seed and the step alone.
+    """One rank's rows of batches that depend on the seed and the step alone.
 
     For a time step, each row of the batch follows a roll-out of the operator itself and starts
     a new one at the horizon. The rows are staggered, so that every batch has states of all ages.
     Half of the rows draw their other inputs anew at each step; the rest keep them.
-
-    Attributes:
-        carried: The inputs that the last step's predictions lead to, if they feed back.
     """
 
     def __init__(
-        self, problem: DiscreteProblem, scales: dict[str, Scale], batch: int, seed: int
+        self,
+        problem: DiscreteProblem,
+        scales: dict[str, Scale],
+        settings: Settings,
+        ranks: Ranks,
+        device: torch.device,
     ) -> None:
-        self._problem, self._batch, self._seed = problem, batch, seed
+        self._problem, self._batch, self._seed = problem, settings.batch, settings.seed
+        self._ranks, self._rows, self._device = ranks, ranks.share(settings.batch), device
         signature = problem.signature
         self._scalings = {
             name: Scaling(signature.inputs[name], scales) for name in signature.feedback
         }
-        self.carried: Fields = {}
+        self._carried: Fields = {}
+        self._fixed: Fields = {}
+        if count := settings.training_samples:
+            size = sum(layout.size for layout in signature.inputs.values())
+            memory.require(16 * count * size, "The training set", "Use fewer training samples.")
+            self._fixed = problem.sample(count, Stream.TRAINING.generator(self._seed, 2))
+            self._orders: dict[int, np.ndarray] = {}
 
     def draw(self, step: int) -> Fields:
-        fresh = self._problem.sample(self._batch, Stream.TRAINING.generator(self._seed, 0, step))
-        if not self.carried:
+        fresh = batches.convert(batches.select(self._whole_batch(step), self._rows), self._device)
+        if not self._carried:
             return fresh
-        rows, horizon = torch.arange(self._batch), self._problem.horizon
+        rows = torch.arange(self._batch, device=self._device)[self._rows]
+        horizon = self._problem.horizon
         going = (step + rows * horizon // self._batch) % horizon != 0
         for name, scaling in self._scalings.items():
-            going &= scaling.standardize(self.carried[name]).square().mean(1) < FURTHEST_STATE**2
-        for name, values in self.carried.items():
+            going &= scaling.standardize(self._carried[name]).square().mean(1) < FURTHEST_STATE**2
+        for name, values in self._carried.items():
             keep = going if name in self._scalings else going & (rows % 2 == 0)
             fresh[name] = torch.where(keep[:, None], values, fresh[name])
         return fresh
 
+    def _whole_batch(self, step: int) -> Fields:
+        if not self._fixed:
+            return self._problem.sample(self._batch, Stream.TRAINING.generator(self._seed, 0, step))
+        count = batches.batch_size(self._fixed)
+        places = [divmod(step * self._batch + row, count) for row in range(self._batch)]
+        self._orders = {epoch: self._order(epoch, count) for epoch in dict(places)}
+        return batches.select(self._fixed, [self._orders[epoch][i] for epoch, i in places])
+
+    def _order(self, epoch: int, count: int) -> np.ndarray:
+        if epoch in self._orders:
+            return self._orders[epoch]
+        return Stream.TRAINING.generator(self._seed, 3, epoch).permutation(count)
+
+    @torch.no_grad()
     def visit(self, solution: Fields, inputs: Fields) -> None:
         """Take note of the predictions for the batch that was drawn last."""
         signature = self._problem.signature
         if signature.feedback:
             state = signature.gauge(signature.impose(solution, inputs))
-            self.carried = batches.on_host(signature.advance(state, inputs))
+            following = signature.advance(state, inputs)
+            self._carried = {n: x.detach().double().contiguous() for n, x in following.items()}
+
+    def restart(self) -> None:
+        """Drop the roll-outs."""
+        self._carried = {}
+
+    def state(self) -> Fields:
+        """On rank 0, the inputs that all ranks' last predictions lead to."""
+        shares = self._ranks.gather(batches.on_host(self._carried))
+        return batches.concatenate(shares) if shares else {}
+
+    def load(self, state: Fields) -> None:
+        self._carried = batches.convert(batches.select(state, self._rows), self._device)

@@ -4,8 +4,9 @@ This module imports no torch, so that ``--help`` answers at once.
 """
 
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fxpils.errors import InputError
 
@@ -26,6 +27,10 @@ class Settings:
     """The folder for the operator, metrics and pictures."""
     overwrite: bool = False
     """Replace an earlier run in that folder."""
+    resume: bool = False
+    """Go on from that folder's checkpoint, if it has one. Give the other flags as before."""
+    checkpoint_seconds: float = 30.0
+    """The training time between checkpoints."""
     loss: str = "auto"
     """auto, preconditioned (L² norm), euclidean, weighted (dual norm) or plain."""
     preconditioner: str = "auto"
@@ -33,28 +38,46 @@ class Settings:
     schur_weight: float = 8.0
     """The weight of a saddle point's constraint in the block norm."""
     batch: int = 8
-    """The number of samples in a step."""
+    """The number of samples in a step, over all ranks."""
+    training_samples: int | None = None
+    """The size of a fixed training set, visited in shuffled epochs, in place of fresh samples."""
     rate: float | None = None
     """The peak learning rate, in place of the network's own."""
     optimizer: Literal["soap", "adam"] = "soap"
     """The optimiser."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N. auto takes a GPU for each rank if there is one."""
     test_samples: int = 256
     """The number of unseen samples to test against finite-element solves; 0 skips the test."""
     quiet: bool = False
     """Print nothing."""
 
     def __post_init__(self) -> None:
-        least = {"steps": 1, "batch": 1, "seed": 0, "test_samples": 0}
+        least = {"steps": 1, "batch": 1, "seed": 0, "test_samples": 0, "training_samples": 1}
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None and not (hasattr(value, "__index__") and value >= bound):
                 raise InputError(f"{name} is {value}; it must be a whole number from {bound} up.")
-        for name in ("minutes", "rate"):
+        for name in ("minutes", "rate", "checkpoint_seconds"):
             value = getattr(self, name)
             if value is not None and not 0 < value < float("inf"):
                 raise InputError(f"{name} is {value}; it must be a positive number.")
+        if self.optimizer not in ("soap", "adam"):
+            raise InputError(f"There is no optimizer {self.optimizer!r}. Use 'soap' or 'adam'.")
+
+    def as_data(self) -> dict[str, Any]:
+        """The settings as JSON can hold them."""
+        return {name: _plain(value) for name, value in vars(self).items()}
 
     def progress(self, step: int, seconds: float) -> float:
         """The fraction of the budget that is spent."""
         steps = self.steps or (float("inf") if self.minutes else DEFAULT_STEPS)
         return max(step / steps, seconds / (60 * self.minutes) if self.minutes else 0.0)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bool | str | None):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return str(value) if isinstance(value, Path | dict) else type(value).__name__

@@ -1,0 +1,50 @@
+"""What the loop measures about its loss: the unit, the precision and where to linearise."""
+
+from typing import Any
+
+import torch
+
+from fxpils.discrete import batches
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.problem import Stream
+from fxpils.errors import TrainingError
+from fxpils.models.operator import Operator
+
+
+@torch.no_grad()
+def calibrate(problem: Any, operator: Operator, loss: Any) -> tuple[float, torch.dtype]:
+    """The loss of a constant prediction, and float32 unless its rounding shows in that loss.
+
+    It does for a field that varies little about a large value, and for extreme units.
+    """
+    inputs = problem.discrete.sample(4, Stream.SETUP.generator(0, 2))
+    constant = operator.offsets(inputs)
+    exact = loss.per_sample(constant, inputs)
+    rounded = loss.per_sample(*(batches.convert(f, torch.float32) for f in (constant, inputs)))
+    if not exact.isfinite().all():
+        raise TrainingError(
+            "The residual is NaN or infinite before training. Check the form for a division "
+            "by zero, or a root or logarithm of a negative value."
+        )
+    unit = float(exact.mean()) or 1.0
+    offsets = [abs(s.offset / s.scale).max() for s in operator.scales.values() if not s.logarithmic]
+    single = (
+        (rounded - exact).abs().max() < 1e-4 * unit and 1e-20 < unit < 1e30 and max(offsets) < 100
+    )
+    return unit, torch.float32 if single else torch.float64
+
+
+@torch.no_grad()
+def survey(problem: Any, operator: Operator) -> tuple[Fields, Fields]:
+    """Predictions and their inputs, for a time step at all ages of a roll-out."""
+    discrete = problem.discrete
+    inputs = discrete.survey(Stream.SETUP.generator(0, 3))
+    count = max(1, batches.batch_size(inputs) // discrete.horizon)
+    inputs, visited = batches.select(inputs, slice(count)), []
+    for _ in range(discrete.horizon):
+        solution = operator.predict_in_chunks(inputs)
+        visited.append(inputs | solution)
+        inputs = problem.signature.advance(solution, inputs)
+    fields = batches.concatenate(visited)
+    order = torch.randperm(batches.batch_size(fields), generator=torch.Generator().manual_seed(0))
+    return {n: fields[n][order] for n in solution}, {n: fields[n][order] for n in inputs}

@@ -1,0 +1,234 @@
+"""``fx.train`` in one process."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import ufl
+from dolfinx import fem
+from torch import nn
+
+import fxpils as fx
+from fxpils.training.ranks import Ranks
+from fxpils.training.samples import Samples
+from fxpils.training.settings import Settings
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxpils.training.stopping.TrainingWarning")
+
+
+@pytest.fixture(scope="module")
+def problem():
+    return tiny.diffusion()
+
+
+class Dense(nn.Module):
+    """A user's network, which can be made to go wrong at chosen steps."""
+
+    def __init__(self, size=49, dropout=0.0, fault=lambda model, step, u: u):
+        super().__init__()
+        self.linear, self.unused = nn.Linear(size, size), nn.Linear(3, 3)
+        nn.init.zeros_(self.linear.weight), nn.init.zeros_(self.linear.bias)
+        self.dropout, self.fault, self.steps = nn.Dropout(dropout), fault, 0
+
+    def forward(self, inputs):
+        u = self.linear(self.dropout(inputs["f"]))
+        self.steps += self.training
+        return {"u": self.fault(self, self.steps, u) if self.training else u}
+
+
+def train(problem, model=None, **options):
+    options = {"steps": 5, "test_samples": 0, "quiet": True} | options
+    return fx.train(problem, model or Dense(), **options)
+
+
+def strict_json(path):
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+def test_run_reports_its_choices_and_fills_its_folder(problem, tmp_path, capsys):
+    options = {"steps": np.int64(120), "test_samples": 12, "out": tmp_path, "quiet": False}
+    operator = train(problem, tiny.network(problem), **options)
+    text = capsys.readouterr().out
+    for words in ("49 dofs, 24 constrained", "contraction", "s left", "12 unseen", "Saved to"):
+        assert words in text
+    assert "\x1b" not in text and "WARNING" not in text
+    assert {p.name for p in tmp_path.glob("[!.]*")} == {
+        "operator.h5",
+        "checkpoint.h5",
+        "metrics.json",
+        "training.png",
+        "prediction.png",
+        "prediction.xdmf",
+        "prediction.xdmf.h5",
+    }
+    metrics = strict_json(tmp_path / "metrics.json")
+    assert metrics["steps"] == metrics["configuration"]["steps"] == 120
+    assert metrics["test_error"]["u"] < 0.2 and not metrics["failed"]
+    assert metrics["skipped_steps"] == 0 and metrics["versions"]["torch"] == torch.__version__
+    inputs = problem.sample(2, seed=1)
+    assert torch.equal(fx.load(tmp_path)(inputs)["u"], operator(inputs)["u"])
+
+
+def test_terminal_gets_a_live_bar(problem, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    train(problem, quiet=False)
+    text = capsys.readouterr().out
+    assert "━" in text and "s left" not in text
+
+
+def test_errors_match_dolfinx_integrals(problem):
+    operator = train(problem, steps=30, test_samples=11)
+    cases = [problem.discrete.test_inputs(0, 8), problem.discrete.test_inputs(1, 3)]
+    inputs = {"f": torch.cat([case["f"] for case in cases])}
+    exact, predicted = problem.solve(inputs)["u"].numpy(), operator(inputs)["u"].numpy()
+    w = fem.Function(problem.unknowns["u"].function_space)
+    square = fem.form(w**2 * ufl.dx)
+
+    def squares(rows):
+        values = []
+        for w.x.array[:] in rows:
+            values.append(fem.assemble_scalar(square))
+        return np.array(values)
+
+    errors = np.sqrt(squares(predicted - exact) / squares(exact))
+    ratio = np.sqrt(squares(predicted - exact).mean() / squares(exact - exact.mean(0)).mean())
+    assert operator.metrics["test_error"]["u"] == pytest.approx(errors.mean(), rel=1e-5)
+    assert operator.metrics["worst_error"]["u"] == pytest.approx(errors.max(), rel=1e-5)
+    assert operator.metrics["error_over_variation"]["u"] == pytest.approx(ratio, rel=1e-5)
+
+
+def test_operator_no_better_than_the_mean_is_a_failure(problem, capsys):
+    with pytest.warns(UserWarning, match="barely beats the mean"):
+        operator = train(problem, steps=1, test_samples=8, quiet=False)
+    assert operator.metrics["failed"] and "Training failed" in capsys.readouterr().out
+
+
+def test_metrics_stay_strict_json_when_predictions_are_not_finite(problem, tmp_path, monkeypatch):
+    monkeypatch.setattr("fxpils.training.folder.RunFolder.save_example", lambda *_: None)
+    model = Dense()
+    model.register_forward_hook(lambda m, _, y: None if m.training else {"u": y["u"] * math.nan})
+    train(problem, model, test_samples=2, out=tmp_path)
+    metrics = strict_json(tmp_path / "metrics.json")
+    assert metrics["test_error"]["u"] is None and metrics["failed"]
+
+
+@pytest.mark.parametrize(("failing", "tested"), [({0}, 4), ({0, 1}, 0)])
+def test_failed_reference_solve_keeps_the_operator(problem, tmp_path, monkeypatch, failing, tested):
+    solved = problem.test_case
+
+    def test_case(index, count):
+        if index in failing:
+            raise fx.SolveError("Newton's method did not converge.")
+        return solved(index, count)
+
+    monkeypatch.setattr(problem, "test_case", test_case)
+    train(problem, test_samples=12, out=tmp_path)
+    with pytest.warns(UserWarning, match=f"Only {tested} of 12 .* did not converge"):
+        assert fx.load(tmp_path, Dense()).metrics["tested_samples"] == tested
+
+
+@pytest.mark.parametrize("optimizer", ["soap", "adam"])
+def test_run_repeats_exactly_with_dropout_and_unused_parameters(problem, optimizer):
+    models = [Dense(dropout=0.2) for _ in range(3)]
+    unused, state = models[0].unused.weight.clone(), torch.get_rng_state()
+    for model, seed in zip(models, (1, 1, 2), strict=True):
+        operator = train(problem, model, seed=seed, optimizer=optimizer)
+    assert torch.equal(models[0].linear.weight, models[1].linear.weight)
+    assert not torch.equal(models[0].linear.weight, models[2].linear.weight)
+    assert torch.equal(models[0].unused.weight, unused)
+    assert torch.equal(torch.get_rng_state(), state) and not operator.model.training
+
+
+def test_default_network_repeats_exactly(problem):
+    inputs = problem.sample(2, seed=0)
+    first, second = (train(problem, "lattice", steps=2)(inputs)["u"] for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_time_budget_ends_the_run(problem):
+    metrics = train(problem, steps=None, minutes=0.002).metrics
+    assert metrics["train_seconds"] >= 0.12 and metrics["steps"] >= 1
+
+
+def test_fixed_set_is_visited_in_shuffled_epochs(problem):
+    settings = Settings(batch=4, training_samples=6)
+    samples = Samples(problem.discrete, problem.scales, settings, Ranks(), torch.device("cpu"))
+    drawn = torch.cat([samples.draw(step)["f"] for step in range(6)])
+    epochs = drawn.unique(dim=0, return_inverse=True)[1].view(4, 6).tolist()
+    assert all(sorted(epoch) == list(range(6)) for epoch in epochs)
+    assert len({tuple(epoch) for epoch in epochs}) > 1
+    assert torch.equal(samples.draw(1)["f"], drawn[4:8])
+
+
+def spoil_batch(model, step, u):
+    return u * math.nan if step == 70 else u
+
+
+def spoil_gradient(model, step, u):
+    return u + (u - u.detach()).abs().sqrt() if step == 70 else u
+
+
+def spoil_weights(model, step, u):
+    if step == 70:
+        model.linear.bias.data += 1e3
+    return u
+
+
+@pytest.mark.parametrize(
+    ("fault", "skipped", "returns"),
+    [(spoil_batch, 1, 0), (spoil_gradient, 1, 0), (spoil_weights, 3, 1)],
+)
+def test_bad_steps_are_survived(problem, fault, skipped, returns):
+    metrics = train(problem, Dense(fault=fault), steps=150, rate=0.1, test_samples=8).metrics
+    assert (metrics["skipped_steps"], metrics["recoveries"]) == (skipped, returns)
+    assert metrics["test_error"]["u"] < 0.05
+
+
+@pytest.mark.parametrize("steps", [10, 1000])
+def test_lasting_divergence_fails(problem, tmp_path, steps):
+    with pytest.raises(fx.TrainingError, match=r"diverged.*Lower the learning rate"):
+        train(problem, steps=steps, rate=1e9, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"step": 3}, "no option 'step'.*steps"),
+        ({"steps": 0}, "whole number"),
+        ({"minutes": math.nan}, "positive"),
+        ({"optimizer": "sgd"}, "no optimizer"),
+        ({"device": "cuda:99"}, "no device"),
+        ({"resume": True}, "without a folder"),
+        ({"training_samples": 10**13}, "memory"),
+    ],
+)
+def test_wrong_options_are_refused(problem, options, words):
+    with pytest.raises(fx.InputError, match=words):
+        train(problem, **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_agrees_with_the_host():
+    problem = tiny.diffusion(nonlinear=True, transient=True)
+    errors = [
+        train(problem, tiny.network(problem), device=device, test_samples=8).metrics["test_error"]
+        for device in ("cpu", "cuda")
+    ]
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)
+
+
+def test_preconditioner_cures_the_stall_on_stokes():
+    from fxpils.problems.stokes import stokes
+
+    problem, errors = stokes(size=0.2, modes=2), {}
+    for name in ("auto", "none"):
+        torch.manual_seed(0)
+        model = fx.LatticeNet(problem, shape=(8, 8), width=16, depth=1)
+        operator = train(problem, model, steps=200, preconditioner=name, test_samples=8)
+        errors[name] = operator.metrics["test_error"]["u"]
+    assert errors["auto"] < errors["none"] / 5
