@@ -23,10 +23,12 @@ _EXPORTS = {
         "SineSeries",
         "Uniform",
     ],
+    "fem.sensors": ["sensors"],
     "discrete.linear": ["LinearMap"],
     "losses.preconditioned": ["PreconditionedLoss"],
     "models.latticenet": ["LatticeNet"],
     "models.operator": ["Operator", "load"],
+    "models.ranges": ["RangeWarning"],
     "training.run": ["train"],
     "cli.script": ["main"],
 }

@@ -33,8 +33,9 @@ def require(needed: float, job: str, remedy: str) -> None:
 def problem_bytes(entries: int, dofs: int, dimension: int) -> float:
     """The peak of setting up and solving, from the entries of all element matrices.
 
-    The factors of a direct solver grow as nested dissection predicts; the constants are fitted
-    to measurements of Poisson, Stokes and elasticity problems.
+    The factors of a direct solver grow as nested dissection predicts. The constants are fitted to
+    the peak resident memory of Darcy, Stokes and elasticity problems of up to 100,000 unknowns.
     """
-    fill = {1: 1.0, 2: 0.3 * math.log2(dofs + 1), 3: 0.3 * dofs ** (1 / 3)}[dimension]
-    return entries * (80 + 8 * fill)
+    factors = {1: 0.0, 2: 3 * math.log2(dofs + 1), 3: 1.5 * dofs ** (1 / 3)}[dimension]
+    fixed, assembly = (4e8, 10) if dimension == 3 else (1.5e8, 60)
+    return fixed + entries * (assembly + factors)

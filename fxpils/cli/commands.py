@@ -3,6 +3,7 @@
 import importlib
 import runpy
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,15 +13,15 @@ from fxpils.cli import script
 from fxpils.cli.failures import reported
 from fxpils.errors import InputError
 
-PROBLEMS = ("stokes",)
+PROBLEMS = ("stokes", "poisson", "allen-cahn")
 
 
 def train(problem: str, flags: Sequence[str] = (), /) -> None:
     """Train an operator. 'fxpils train stokes --help' lists the flags.
 
     Args:
-        problem: A built-in problem (stokes), or a Python file that calls fx.main or defines
-            make_problem().
+        problem: A built-in problem (stokes, poisson, allen-cahn), or a Python file that calls
+            fx.main or defines make_problem().
         flags: The flags of that problem, and those that all share.
     """
     if problem in PROBLEMS:
@@ -55,7 +56,9 @@ def predict(
     """
     from fxpils.cli.prediction import predict_file
 
-    predict_file(operator, inputs, output, steps, overwrite)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
+        predict_file(operator, inputs, output, steps, overwrite)
 
 
 def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
@@ -66,8 +69,10 @@ def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
         surface: Accept a surface in space as a mesh.
         curve: Accept a one-dimensional mesh.
     """
+    if not file.exists():
+        raise InputError(f"There is no file or folder '{file}'. Check the path.")
     if file.is_dir() or file.suffix.lower() in (".h5", ".hdf5"):
-        from fxpils.models.operator import read
+        from fxpils.models.files import read
         from fxpils.training.display import describe_operator, table
 
         print(table(describe_operator(read(file))))

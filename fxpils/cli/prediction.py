@@ -1,6 +1,7 @@
 """``fxpils predict``: from a file of inputs to a file of solutions."""
 
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,21 @@ import h5py
 import numpy as np
 
 from fxpils import memory
+from fxpils.discrete import batches
 from fxpils.discrete.fields import Layout, Part
 from fxpils.errors import InputError
-from fxpils.models.matching import match
+from fxpils.models.files import locate
+from fxpils.models.matching import as_fields, match
 from fxpils.models.operator import Operator, load
 from fxpils.output.xdmf import write_xdmf
 from fxpils.storage import replacing
 
 Arrays = dict[str, np.ndarray]
 HDF5 = (".h5", ".hdf5")
+_UNREADABLE = (
+    *(OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error),  # Damaged bytes.
+    *(AttributeError, KeyError, TypeError, ValueError),  # Members that are no arrays.
+)
 
 
 def predict_file(run: Path, source: Path, target: Path, steps: int | None, overwrite: bool) -> None:
@@ -24,7 +31,7 @@ def predict_file(run: Path, source: Path, target: Path, steps: int | None, overw
         raise InputError(f"Cannot write '{target}'. Name it .npz, .h5 or .xdmf.")
     operator, arrays = load(run), _read(source)
     if target.exists():
-        if any(target.samefile(p) for p in (source, run, run / "operator.h5") if p.exists()):
+        if any(target.samefile(p) for p in (source, locate(run))):
             raise InputError(f"'{target}' is read by this command. Write to another file.")
         if not overwrite:
             raise InputError(f"'{target}' exists. Choose another name, or pass --overwrite.")
@@ -37,13 +44,15 @@ def predict_file(run: Path, source: Path, target: Path, steps: int | None, overw
             f"'{source}' also holds {list(arrays)}, which the operator does not read. It takes "
             f"{list(inputs)}, each with optional coordinates in NAME_points."
         )
-    count = max(len(values) if values.ndim > 1 else 1 for values in inputs.values())
+    per_step = {n: list(v.swapaxes(0, 1)) for n, v in inputs.items() if steps and v.ndim == 3}
+    first = as_fields(inputs | {n: v[0] for n, v in per_step.items() if v}, signature.inputs)
+    if not (count := batches.batch_size(first)):
+        raise InputError(f"'{source}' holds no samples. Give each input at least one row.")
     memory.require(16 * count * (steps or 1) * signature.size, "The result", "Split the inputs.")
     if steps is None:
-        solution = operator(inputs)
+        solution = operator(first)
     else:
-        per_step = {name: list(v.swapaxes(0, 1)) for name, v in inputs.items() if v.ndim == 3}
-        constant = {name: values for name, values in inputs.items() if name not in per_step}
+        constant = {name: values for name, values in first.items() if name not in per_step}
         solution = operator.rollout(constant, steps, per_step)
     _write(target, operator, {name: values.numpy() for name, values in solution.items()})
 
@@ -52,14 +61,23 @@ def _read(path: Path) -> Arrays:
     if not path.is_file():
         raise InputError(f"There is no file '{path}'. Check the path.")
     try:
-        reader: Any = h5py.File if path.suffix.lower() in HDF5 else np.lib.npyio.NpzFile
-        with reader(path) as file:
-            return {name: np.asarray(file[name][...]) for name in file}
-    except (OSError, ValueError, TypeError, zipfile.BadZipFile) as error:
+        if path.suffix.lower() in HDF5:
+            with h5py.File(path) as file:
+                return _numbers(file, sum(dataset.nbytes for dataset in file.values()))
+        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
+            return _numbers(file, sum(member.file_size for member in archive.infolist()))
+    except InputError:
+        raise
+    except _UNREADABLE as error:
         raise InputError(
             f"Cannot read '{path}' ({error}). It should be an .npz or HDF5 file with one array "
             "of numbers for each input, at its top level."
         ) from error
+
+
+def _numbers(file: Any, size: int) -> Arrays:
+    memory.require(3 * size, "Reading the inputs", "Split them over several files.")
+    return {name: batches.as_tensor(file[name][...], name).numpy() for name in file}
 
 
 def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
@@ -118,7 +136,7 @@ def _write(path: Path, operator: Operator, solution: Arrays) -> None:
                 arrays[part.name] = solution[name][..., part.dofs.ravel()]
     with replacing(path) as temporary:
         if path.suffix == ".npz":
-            np.savez(temporary, allow_pickle=False, **arrays)
+            np.savez(temporary, **arrays)  # type: ignore[arg-type]
         else:
             with h5py.File(temporary, "w") as file:
                 file.update(arrays)

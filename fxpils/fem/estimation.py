@@ -1,5 +1,6 @@
 """The error of a prediction, from its residual."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -7,26 +8,39 @@ from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.linear import LinearMap
 from fxpils.discrete.scales import relative, squared_units
+from fxpils.errors import SolveError
 from fxpils.preconditioners.choice import can_factorise
 from fxpils.preconditioners.design import Design, first_states
-from fxpils.preconditioners.factorisation import Factorisation
 from fxpils.preconditioners.metric import solution_norm
 
 if TYPE_CHECKING:
     from fxpils.fem.problem import Problem
 
-REDUCTION = 0.05
-MOST_STEPS = 30
+# What may remain, relative to the error found: of the linear system, and of the nonlinear one.
+REDUCTION = 0.02
+NONLINEARITY = 0.25
+# In units of the solution's scale: an error that is none, and the distance between two states
+# whose residuals give the Jacobian's action.
+ROUNDING = 1e-12
+NUDGE = 1e-6
+MOST_STEPS = 40
+MOST_LINEARISATIONS = 3
 DOFS_AT_ONCE = 200_000
 
 
 class ErrorEstimator:
-    """Solves Je = r roughly, for a batch at once, with a frozen preconditioner."""
+    """Solves Je = r roughly, for a batch at once, with a frozen preconditioner.
+
+    A sample for which that does not converge is solved instead.
+    """
 
     def __init__(self, problem: "Problem") -> None:
         self._problem, self._signature = problem, problem.signature
-        design = Design("lu" if can_factorise(problem.signature) else "auto")
+        direct = can_factorise(problem.signature)
+        self._is_exact = direct and not problem.jacobian_reads
+        design = Design("lu" if direct else "auto")
         self._metric = design.build(problem, *first_states(problem))
         self._norm = solution_norm(problem.signature, problem.scales)
 
@@ -36,54 +50,104 @@ class ErrorEstimator:
         for chunk in batches.chunks(solution | inputs, max(1, DOFS_AT_ONCE // signature.size)):
             given = {name: chunk[name] for name in inputs}
             state = signature.stack(signature.impose(chunk, given))
-            better = signature.gauge(signature.unstack(state - self._newton_step(state, given)))
+            better = signature.gauge(signature.unstack(self._corrected(state, given)))
             gauged = signature.gauge(chunk)
             errors = signature.squared_norms({name: gauged[name] - better[name] for name in better})
             sizes = signature.squared_norms(better)
             estimates.append(
                 {name: relative(errors[name], sizes[name], units[name]) for name in sizes}
             )
-        return batches.concatenate(estimates)
+        # A sample without a solution must fail a test such as ``estimate > tolerance`` too.
+        joined = batches.concatenate(estimates)
+        return {name: e.nan_to_num(torch.inf, torch.inf) for name, e in joined.items()}
 
     def _residual(self, state: Tensor, inputs: Fields) -> Tensor:
         solution = self._signature.unstack(state)
         return self._signature.stack(self._problem.discrete.residual(solution, inputs))
 
-    def _newton_step(self, state: Tensor, inputs: Fields) -> Tensor:
-        """Generalised conjugate residuals, minimising the preconditioned residual in L²."""
+    def _corrected(self, state: Tensor, inputs: Fields) -> Tensor:
+        """States so much nearer to the solution that they can stand in for it."""
+        better, rows = state.clone(), torch.arange(len(state))
+        settled = torch.zeros(len(state), dtype=torch.bool)
+        residual = self._residual(state, inputs)
+        for _ in range(MOST_LINEARISATIONS):
+            given = batches.select(inputs, rows)
+            step, gain = self._iterate(better[rows], given, residual)
+            better[rows] -= step
+            if self._problem.is_linear:
+                settled = gain[:, 0].isfinite()
+                break
+            # Far from the solution, one linearisation misjudges the distance.
+            residual = self._residual(better[rows], given)
+            remaining = gain * self._size(self._preconditioner(given)(residual))
+            done = remaining <= NONLINEARITY * self._size((state - better)[rows]) + ROUNDING
+            settled[rows] = done[:, 0]
+            again = (remaining.isfinite() & ~done)[:, 0]
+            rows, residual = rows[again], residual[again]
+            if not len(rows):
+                break
+        for row in torch.nonzero(~settled)[:, 0].tolist():
+            better[row] = self._solved(state[[row]], batches.select(inputs, [row]))
+        return better
+
+    def _solved(self, state: Tensor, inputs: Fields) -> Tensor:
+        for guess in self._signature.unstack(state), None:
+            with suppress(SolveError):
+                return self._signature.stack(self._problem.solve(inputs, guess))[0]
+        return torch.full_like(state[0], torch.nan)
+
+    def _preconditioner(self, inputs: Fields) -> LinearMap:
         inverse, norm = self._metric.maps(inputs)
         precondition = inverse or norm
         assert precondition is not None
-        residual = self._residual(state, inputs)
+        return precondition
+
+    def _iterate(self, state: Tensor, inputs: Fields, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Generalised conjugate residuals, minimising the preconditioned residual in L².
+
+        Returns:
+            The steps, and each one's gain: how much the error can exceed the preconditioned
+            residual, from the largest ratio of a direction to its image that the search has met.
+            It is infinite where the search did not converge.
+        """
+        precondition, rows = self._preconditioner(inputs), torch.arange(len(state))
         remainder = precondition(residual)
-        step, start = torch.zeros_like(state), self._inner(remainder, remainder)
+        steps, gains = torch.zeros_like(state), state.new_ones(len(state), 1)
+        if self._is_exact:
+            return remainder, gains
         searched: list[tuple[Tensor, Tensor]] = []
         for _ in range(MOST_STEPS):
-            # The Jacobian's action is a difference of residuals, a millionth of a scale apart.
-            direction = remainder / self._inner(remainder, remainder).sqrt().clamp(min=1e-150)
-            moved = self._residual(state + 1e-6 * direction, inputs)
-            image = precondition((moved - residual) / 1e-6)
+            direction = remainder / self._size(remainder)
+            moved = self._residual(state + NUDGE * direction, inputs)
+            image = precondition((moved - residual) / NUDGE)
+            weighted = self._norm(image)
             for earlier_direction, earlier_image in searched:
-                overlap = self._inner(image, earlier_image)
-                direction, image = (
-                    direction - overlap * earlier_direction,
-                    image - overlap * earlier_image,
-                )
-            size = self._inner(image, image).sqrt().clamp(min=1e-150)
+                overlap = (weighted * earlier_image).sum(dim=1, keepdim=True)
+                direction = direction.addcmul(overlap, earlier_direction, value=-1)
+                image = image.addcmul(overlap, earlier_image, value=-1)
+            size = self._size(image)
             direction, image = direction / size, image / size
             searched.append((direction, image))
             length = self._inner(remainder, image)
-            step, remainder = step + length * direction, remainder - length * image
-            # Where the preconditioner is too weak, what remains stands for a larger error.
-            scale = torch.minimum(start, self._inner(step, step))
-            done = self._inner(remainder, remainder) <= REDUCTION**2 * scale + 1e-24
-            if done.all():
-                break
-        for row in torch.nonzero(~done[:, 0])[:, 0].tolist():
-            solution = self._signature.unstack(state[[row]])
-            system = self._problem.linearize(solution, batches.select(inputs, [row]))
-            step[row] = torch.from_numpy(Factorisation(system).correction(residual[row].numpy()))
-        return step
+            steps[rows] += length * direction
+            remainder = remainder - length * image
+
+            gains[rows] = torch.maximum(gains[rows], self._size(direction))
+            remaining = gains[rows] * self._size(remainder)
+            done = remaining <= REDUCTION * self._size(steps[rows]) + ROUNDING
+            if done.any():  # Those rows leave the batch.
+                left = ~done[:, 0]
+                rows, remainder = rows[left], remainder[left]
+                if not len(rows):
+                    break
+                state, residual, inputs = state[left], residual[left], batches.select(inputs, left)
+                searched = [(direction[left], image[left]) for direction, image in searched]
+                precondition = self._preconditioner(inputs)
+        gains[rows] = torch.inf
+        return steps, gains
+
+    def _size(self, x: Tensor) -> Tensor:
+        return self._inner(x, x).clamp(min=1e-300).sqrt()
 
     def _inner(self, x: Tensor, y: Tensor) -> Tensor:
         return (x * self._norm(y)).sum(dim=1, keepdim=True)

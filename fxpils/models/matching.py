@@ -1,6 +1,7 @@
 """Inputs as users have them, brought into a layout's order."""
 
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,19 @@ def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout]) -> Fields:
 
 
 def as_field(value: Any, layout: Layout, name: str) -> Tensor:
-    if isinstance(value, list | tuple) and any(callable(v) or torch.is_tensor(v) for v in value):
-        return torch.cat([as_field(sample, layout, name) for sample in value])
+    if isinstance(value, list | tuple) and not all(isinstance(v, Real) for v in value):
+        if all(isinstance(v, Real) or getattr(v, "ndim", None) == 0 for v in value):
+            # Scalar tensors mean what plain numbers in their place would.
+            value = torch.stack([batches.as_tensor(v, name) for v in value])
+        else:
+            samples = ({name: as_field(sample, layout, name)} for sample in value)
+            return torch.cat([batches.checked(s, {name: layout}, "input")[name] for s in samples])
     if hasattr(value, "function_space"):
         value = _from_function(value, layout, name)
     elif hasattr(value, "ufl_shape") and hasattr(value, "value"):
         value = np.ravel(value.value)
+    elif hasattr(value, "ufl_shape"):
+        raise InputError(f"'{name}' is a UFL expression. Interpolate it into a Function first.")
     elif callable(value):
         value = _from_formula(value, layout, name)
     values, part = batches.as_tensor(value, name), layout.parts[0]

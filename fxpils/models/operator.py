@@ -11,23 +11,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fxpils.discrete import batches
-from fxpils.discrete.constraints import Constraint, Gauge
-from fxpils.discrete.fields import Fields, Layout, Nodes, Part
-from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.fields import Fields
 from fxpils.discrete.scales import Scale, Scaling
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
+from fxpils.models import files
 from fxpils.models.matching import as_fields
-from fxpils.models.network import Network, network_class, signature_of
+from fxpils.models.network import Network, signature_of
 from fxpils.models.ranges import warn_outside_range
-from fxpils.storage import Format, replacing
 
-FORMAT = Format(
-    "fxpils operator",
-    version=1,
-    classes=(Signature, Layout, Part, Nodes, Constraint, Gauge, Scale, SparseMap, Table),
-)
-FILE_NAME = "operator.h5"
+FILE_NAME = files.FILE_NAME
 DOFS_AT_ONCE = 300_000
 
 
@@ -62,25 +55,22 @@ class Operator(nn.Module):
         ``Constant``, a number, a function of position, or a list of those. A single sample
         serves the whole batch. The result is differentiable in inputs that require it.
         """
-        return self.predict_in_chunks(self._accept(inputs))
-
-    def _accept(self, inputs: Mapping[str, Any]) -> Fields:
         fields = as_fields(inputs, self.signature.inputs)
-        warn_outside_range(fields, self.signature, self.scales)
-        return fields
+        warn_outside_range(fields, self.signature, self.scales, stacklevel=4)
+        return self.predict_in_chunks(fields)
 
     def predict_in_chunks(self, inputs: Fields) -> Fields:
         """``predict`` on a batch of any size, in bounded memory."""
-        count, size = (
-            batches.batch_size(inputs),
-            max(1, DOFS_AT_ONCE // max(self.signature.size, 4096)),
-        )
+        count = batches.batch_size(inputs)
+        size = max(1, DOFS_AT_ONCE // max(self.signature.size, 4096))
         wanted = self.training or any(values.requires_grad for values in inputs.values())
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
             if count > size and torch.is_grad_enabled():
+                # The gradient of each slice would be as large as the batch; that of a split is one.
+                chunks = zip(*(values.split(size) for values in inputs.values()), strict=True)
                 return batches.concatenate(
-                    checkpoint(self.predict, chunk, use_reentrant=False)
-                    for chunk in batches.chunks(inputs, size)
+                    checkpoint(self.predict, dict(zip(inputs, c, strict=True)), use_reentrant=False)
+                    for c in chunks
                 )
             like = next(iter(inputs.values()))
             solution = {
@@ -136,14 +126,23 @@ class Operator(nn.Module):
                     f"per_step['{name}'] must hold {steps} values of an input that is neither fed "
                     "back nor in inputs."
                 )
+        layouts = self.signature.inputs
+        current = as_fields({**inputs, **{name: v[0] for name, v in per_step.items()}}, layouts)
+        changes = [
+            as_fields(current | {name: v[step] for name, v in per_step.items()}, layouts)
+            for step in range(steps if per_step else 0)
+        ]
+        seen = {name: torch.cat([change[name] for change in changes]) for name in per_step}
+        warn_outside_range(current | seen, self.signature, self.scales, stacklevel=2)
         states: list[Fields] = []
-        current = dict(inputs)
         for step in range(steps):
-            if per_step or not step:
-                current = self._accept(current | {n: v[step] for n, v in per_step.items()})
+            current = batches.aligned(current | {name: changes[step][name] for name in per_step})
             states.append(self.predict_in_chunks(current))
             current = self.signature.advance(states[-1], current)
-        return {name: torch.stack([state[name] for state in states], dim=1) for name in states[0]}
+        return {
+            name: torch.stack(torch.broadcast_tensors(*(state[name] for state in states)), dim=1)
+            for name in states[0]
+        }
 
     def on(self, problem: Any) -> "Operator":
         """A copy with the same weights and scales, on another problem's mesh."""
@@ -153,43 +152,23 @@ class Operator(nn.Module):
                 f"The operator was trained for {ours}, but this problem has {theirs}. Give the "
                 "inputs and unknowns the same names and components."
             )
-        if isinstance(self.model, Network):
-            model: nn.Module = _build(self.model.name, signature, self.model.settings)
-            model.to(next(self.model.parameters()).device).load_state_dict(self.model.state_dict())
+        model = self.model
+        if isinstance(model, Network):
+            model = files.with_weights(type(model), signature, model.settings, model.state_dict())
         else:
-            model = copy.deepcopy(self.model)
+            model = copy.deepcopy(model)
         return Operator(model, signature, self.scales, {"origin": self.metrics})
 
     def save(self, path: str | Path) -> None:
-        """Write one HDF5 file that ``fx.load`` reads."""
-        built_in = isinstance(self.model, Network)
-        content = {
-            "network": self.model.name if built_in else None,
-            "settings": self.model.settings if built_in else {"class": type(self.model).__name__},
-            "weights": dict(self.model.state_dict()),
-            "signature": self.signature,
-            "scales": self.scales,
-            "metrics": self.metrics,
-        }
-        FORMAT.write(path, content)
+        """Write one HDF5 file that ``fx.load`` reads; in a folder, it is ``operator.h5``."""
+        files.write(
+            path, self.model, signature=self.signature, scales=self.scales, metrics=self.metrics
+        )
 
     def export(self, path: str | Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a ``torch.export`` program, from fields to fields, that runs without fxpils."""
         example = {n: torch.ones(2, i.size, dtype=dtype) for n, i in self.signature.inputs.items()}
-        batch = torch.export.Dim("batch", min=1)
-        shapes = ({name: {0: batch} for name in example},)
-        program = torch.export.export(_Program(self), (example,), dynamic_shapes=shapes)
-        with replacing(Path(path)) as temporary, temporary.open("wb") as stream:
-            torch.export.save(program, stream)
-
-
-class _Program(nn.Module):
-    def __init__(self, operator: Operator) -> None:
-        super().__init__()
-        self.operator = operator
-
-    def forward(self, inputs: Fields) -> Fields:
-        return self.operator.predict(inputs)
+        files.export(path, self.model, self.predict, example)
 
 
 def _outline(signature: Signature) -> dict[str, str]:
@@ -201,16 +180,6 @@ def _outline(signature: Signature) -> dict[str, str]:
     }
 
 
-def _build(name: str, signature: Signature, settings: dict[str, Any]) -> Network:
-    with torch.random.fork_rng(devices=[]):  # The weights are replaced; leave the seed alone.
-        return network_class(name)(signature, **settings)
-
-
-def read(path: str | Path) -> dict[str, Any]:
-    """The contents of an operator's file, or of the one in a run's folder."""
-    return FORMAT.read(Path(path, FILE_NAME) if Path(path).is_dir() else path)
-
-
 def load(path: str | Path, model: nn.Module | None = None) -> Operator:
     """The operator in a run's folder or a file.
 
@@ -218,18 +187,8 @@ def load(path: str | Path, model: nn.Module | None = None) -> Operator:
         path: The folder or file.
         model: For a network of your own, an instance to load the weights into.
     """
-    content = read(path)
-    if model is None and content["network"] is None:
-        raise InputError(
-            f"'{path}' holds the weights of your own network, {content['settings']['class']}. "
-            "Pass an instance of it: fx.load(path, model=...)."
-        )
-    if model is None:
-        model = _build(content["network"], content["signature"], content["settings"])
-    try:
-        model.load_state_dict(content["weights"])
-    except RuntimeError as error:
-        raise InputError(f"The weights in '{path}' are those of another network: {error}") from None
+    content = files.read(path)
+    model = files.restore_network(content, model, path)
     if warning := content["metrics"].get("warning"):
         warnings.warn(f"{path}: {warning}", stacklevel=2)
     return Operator(model, content["signature"], content["scales"], content["metrics"])

@@ -1,0 +1,95 @@
+"""An operator's own file, and its export as a program."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxpils.discrete.constraints import Constraint, Gauge
+from fxpils.discrete.fields import Fields, Layout, Nodes, Part
+from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.scales import Scale
+from fxpils.discrete.signature import Signature
+from fxpils.errors import InputError
+from fxpils.models.network import NETWORKS, Network, network_class
+from fxpils.storage import Format, replacing
+
+FORMAT = Format(
+    "fxpils operator",
+    version=1,
+    classes=(Signature, Layout, Part, Nodes, Constraint, Gauge, Scale, SparseMap, Table),
+)
+FILE_NAME = "operator.h5"
+
+
+def locate(path: str | Path) -> Path:
+    """The operator's file, given that or a run's folder."""
+    return Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    return FORMAT.read(locate(path))
+
+
+def write(path: str | Path, model: nn.Module, **rest: Any) -> None:
+    content: dict[str, Any] = {"network": None, "settings": {"class": type(model).__name__}}
+    # A subclass inherits the name of a built-in network, but computes something else.
+    named = isinstance(model, Network) and getattr(model, "name", None) in NETWORKS
+    if named and type(model) is network_class(str(model.name)):
+        content = {"network": model.name, "settings": model.settings}
+    FORMAT.write(locate(path), content | {"weights": dict(model.state_dict())} | rest)
+
+
+def with_weights(
+    kind: type[Network], signature: Signature, settings: dict[str, Any], weights: dict[str, Any]
+) -> Network:
+    """A network on that mesh, with a copy of the weights in their dtype and on their device."""
+    with torch.random.fork_rng(devices=[]):  # The weights are replaced; leave the seed alone.
+        network = kind(signature, **settings)
+    network.to(next(w for w in weights.values() if w.is_floating_point()))
+    network.load_state_dict(weights)
+    return network
+
+
+def restore_network(content: dict[str, Any], own: nn.Module | None, path: str | Path) -> nn.Module:
+    """The network in a file's content: a new built-in one, or ``own`` with its weights filled."""
+    name, settings, weights = content["network"], content["settings"], content["weights"]
+    if name is None and own is None:
+        raise InputError(
+            f"'{path}' holds the weights of your own network, {settings['class']}. Pass an "
+            "instance of it: fx.load(path, model=...)."
+        )
+    if name is not None and own is not None:
+        raise InputError(f"'{path}' holds the built-in network '{name}'. Leave out model=.")
+    try:
+        if own is None:
+            return with_weights(network_class(name), content["signature"], settings, weights)
+        own.load_state_dict(weights)
+        return own
+    except (RuntimeError, TypeError) as error:
+        remedy = "Pass the one it was trained with"
+        if own is None:
+            remedy = "Load it with the version of fxpils that 'fxpils inspect' shows"
+        raise InputError(f"'{path}' holds another network's weights. {remedy}. ({error})") from None
+
+
+class _Program(nn.Module):
+    def __init__(self, model: nn.Module, predict: Callable[[Fields], Fields]) -> None:
+        super().__init__()
+        self.model, self.predict = model, predict
+
+    def forward(self, inputs: Fields) -> Fields:
+        return self.predict(inputs)
+
+
+def export(
+    path: str | Path, model: nn.Module, predict: Callable[[Fields], Fields], example: Fields
+) -> None:
+    """Write ``predict``, whose weights are those of ``model``, for any batch size."""
+    batch = torch.export.Dim("batch", min=1)
+    shapes = ({name: {0: batch} for name in example},)
+    program = torch.export.export(_Program(model, predict), (example,), dynamic_shapes=shapes)
+    with replacing(Path(path)) as temporary, temporary.open("wb") as stream:
+        torch.export.save(program, stream)
