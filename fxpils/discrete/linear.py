@@ -2,6 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,12 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.linear_map(gradient, not ctx.transpose), None, None
+
+
+def on_host(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
+    """``function`` of a float64 array, on a tensor. A contiguous float64 one is not copied."""
+    rows = x.detach().to("cpu", torch.float64, memory_format=torch.contiguous_format)
+    return torch.from_numpy(function(rows.numpy())).to(x)
 
 
 @dataclass(eq=False)
@@ -75,18 +82,26 @@ class SparseMap(LinearMap):
     def apply_transpose(self, x: Tensor) -> Tensor:
         return self._multiply(x, transpose=True)
 
+    def add_to(self, y: Tensor, x: Tensor, transpose: bool, factor: float = 1.0) -> Tensor:
+        """Add ``factor`` times the product with ``x`` to ``y``, in place and in one pass."""
+        y.T.addmm_(self._like(x, transpose), x.T.contiguous(), alpha=factor)
+        return y
+
     def _multiply(self, x: Tensor, transpose: bool) -> Tensor:
         # The kernels are fastest with the batch innermost. The result stays that way, as a
         # transposed view, so a chain of maps copies nothing.
         columns = x.T.contiguous()
         if torch.compiler.is_compiling():
             return self._multiply_by_gathers(columns, transpose).T
+        matrix = self._like(x, transpose)
+        product = columns.new_empty(matrix.shape[0], columns.shape[1])
+        return torch.addmm(product, matrix, columns, beta=0, out=product).T
+
+    def _like(self, x: Tensor, transpose: bool) -> Tensor:
         key = (x.dtype, x.device, transpose)
         if key not in self._tensors:
             self._tensors[key] = self._tensor(transpose).to(x.device, x.dtype)
-        matrix = self._tensors[key]
-        product = columns.new_empty(matrix.shape[0], columns.shape[1])
-        return torch.addmm(product, matrix, columns, beta=0, out=product).T
+        return self._tensors[key]
 
     def _oriented(self, transpose: bool) -> sp.csr_array:
         return self.matrix.T.tocsr() if transpose else self.matrix

@@ -1,5 +1,6 @@
 """The label-free loss."""
 
+import math
 from typing import Any, get_args
 
 from torch import Tensor, nn
@@ -15,12 +16,13 @@ class PreconditionedLoss(nn.Module):
 
     Args:
         problem: The problem.
-        preconditioner: ``"auto"``, ``"gamg"``, ``"hypre"``, ``"lu"``, ``"none"``, PETSc options
-            as a dictionary or a string, or a ``LinearMap`` that approximates the inverse of the
-            Jacobian on all unknowns side by side.
+        preconditioner: ``"auto"``, ``"gamg"``, ``"gmg"``, ``"hypre"``, ``"lu"``, ``"none"``, PETSc
+            options as a dictionary or a string, or a ``LinearMap`` that approximates the inverse
+            of the Jacobian on all unknowns side by side.
         norm: ``"mass"`` and ``"euclidean"`` use the preconditioner as P and measure the result
             in L² or by its nodal values. ``"dual"`` uses it as B.
         schur_weight: The weight of a saddle point's constraint in the block norm.
+        replay: Whether torch applies multigrid cycles, to the whole batch and on its device.
 
     Attributes:
         metric: P and B, with a ``description`` and the measured ``contraction``.
@@ -32,15 +34,17 @@ class PreconditionedLoss(nn.Module):
         preconditioner: Any = "auto",
         norm: Norm = "auto",
         schur_weight: float = SCHUR_WEIGHT,
+        replay: bool = False,
     ) -> None:
         super().__init__()
         if norm not in get_args(Norm):
             raise InputError(f"There is no norm {norm!r}. Use one of {get_args(Norm)}.")
-        if not schur_weight > 0:
-            raise InputError(f"The Schur weight is {schur_weight}; it must be positive.")
-        self.problem = problem
+        if not 0 < schur_weight < math.inf:
+            raise InputError(f"The Schur weight is {schur_weight}; it must be positive and finite.")
+        self.problem, self._replay = problem, replay
         self._design = Design(preconditioner, norm, schur_weight)
-        self.refresh(*first_states(problem))
+        problem.check_unchanged()
+        self._build(*first_states(problem))
 
     @property
     def description(self) -> str:
@@ -58,9 +62,13 @@ class PreconditionedLoss(nn.Module):
 
     def refresh(self, solution: Fields, inputs: Fields) -> None:
         """Rebuild the preconditioner around these predictions; some dozens are enough."""
-        self.problem.check_unchanged()
-        solution, inputs = batches.on_host(solution), batches.on_host(inputs)
-        self.metric = self._design.build(self.problem, solution, inputs)
+        solution, inputs = map(batches.on_host, self.problem.checked(solution, inputs))
+        batches.check_finite(solution | inputs)
+        self._build(solution, inputs)
+
+    def _build(self, solution: Fields, inputs: Fields) -> None:
+        metric = self._design.build(self.problem, solution, inputs)
+        self.metric = metric.replayed() if self._replay else metric
         self._typical = (batches.median(solution), batches.median(inputs))
 
     def condition_numbers(self) -> dict[str, float]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from fxpils.errors import InputError
 from fxpils.losses.preconditioned import PreconditionedLoss
+from fxpils.losses.supervised import SupervisedLoss
 from fxpils.preconditioners.design import Norm
 
 NORMS: dict[str, Norm] = {
@@ -16,12 +17,18 @@ NORMS: dict[str, Norm] = {
 }
 
 
-def select_loss(problem: Any, loss: Any, preconditioner: Any, schur_weight: float) -> Any:
+def select_loss(
+    problem: Any, loss: Any, preconditioner: Any, schur_weight: float, replay: bool = False
+) -> Any:
     """The loss of that name. A module with a ``per_sample`` method is passed through."""
     if isinstance(loss, nn.Module) and hasattr(loss, "per_sample"):
         return loss
     if loss == "plain":
         return PreconditionedLoss(problem, "none")
+    if loss == "supervised":
+        return SupervisedLoss(problem)
     if loss not in NORMS:
-        raise InputError(f"There is no loss {loss!r}. Use one of {[*NORMS, 'plain']}.")
-    return PreconditionedLoss(problem, preconditioner, NORMS[loss], schur_weight)
+        raise InputError(
+            f"There is no loss {loss!r}. Use one of {[*NORMS, 'plain', 'supervised']}."
+        )
+    return PreconditionedLoss(problem, preconditioner, NORMS[loss], schur_weight, replay)

@@ -14,7 +14,7 @@ from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import Table
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
-from fxpils.preconditioners.system import System
+from fxpils.preconditioners.system import System, balanced
 
 MOST_ANCHORS = 8
 MOST_ANCHORED_DOFS = 500_000  # Over all anchors, each of which holds a preconditioner.
@@ -67,12 +67,11 @@ def find_anchors(
         return None
     median = batches.median(inputs)
     typical = linearize(median)
-    balance = sp.diags_array(typical.stiffness**-0.5)
     probes, logarithmic = {}, []
     for name in names:
         moved = [linearize(median | {name: row[None]}).jacobian for row in inputs[name][:4]]
         effect = np.mean(
-            [sp.linalg.norm(balance @ (j - typical.jacobian) @ balance) for j in moved]
+            [sp.linalg.norm(balanced(j - typical.jacobian, typical.stiffness)) for j in moved]
         )
         dofs = np.random.default_rng(0).permutation(signature.support[name])[:PROBED_DOFS]
         values = inputs[name][:, dofs].numpy()

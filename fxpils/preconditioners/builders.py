@@ -1,8 +1,7 @@
 """Approximate inverses and norms for a Jacobian."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,37 +11,17 @@ from fxpils.discrete.fields import Part
 from fxpils.discrete.linear import LinearMap, SparseMap, Table
 from fxpils.discrete.maps import BlockDiagonal, Chain, Diagonal, Gauged
 from fxpils.errors import InputError
+from fxpils.preconditioners import grids
+from fxpils.preconditioners.checks import Inspector
+from fxpils.preconditioners.methods import GAMG, GMG, LU, Method  # noqa: F401
 from fxpils.preconditioners.petsc import PetscMap, PetscSolver
-from fxpils.preconditioners.spectrum import preconditioned_eigenvalues, spread
-from fxpils.preconditioners.system import System, rigid_modes
-
-
-@dataclass(frozen=True)
-class Method:
-    """PETSc options under a name, with any that a nonsymmetric matrix needs besides."""
-
-    name: str
-    options: Mapping[str, Any]
-    nonsymmetric: Mapping[str, Any] = field(default_factory=dict)
-    strict: bool = False  # Whether an option that PETSc never reads is an error.
-
-    @property
-    def direct(self) -> bool:
-        return self.options.get("pc_type") in ("lu", "cholesky")
-
-
-# GAMG's defaults coarsen too fast for second-order elements.
-GAMG = Method(
-    "GAMG V-cycle",
-    {"pc_type": "gamg", "pc_gamg_threshold": 0.05, "pc_gamg_aggressive_coarsening": 0},
+from fxpils.preconditioners.spectrum import (
+    eigenvalues_on,
+    is_definite,
+    preconditioned_eigenvalues,
+    spread,
 )
-HYPRE = Method(
-    "BoomerAMG V-cycle",
-    {"pc_type": "hypre", "pc_hypre_type": "boomeramg"},
-    # Its transpose is exact only with these.
-    {"pc_hypre_boomeramg_relax_type_all": "l1scaled-Jacobi", "pc_hypre_boomeramg_no_CF": True},
-)
-LU = Method("LU factorisation", {"pc_type": "lu", "pc_factor_mat_solver_type": "mumps"})
+from fxpils.preconditioners.system import System, balanced, rigid_modes
 
 
 @dataclass(eq=False)
@@ -52,31 +31,45 @@ class Preconditioner:
     Attributes:
         name: What it is.
         inverse: An approximation of the Jacobian's inverse, if it is one.
-        norm: A symmetric positive definite matrix to measure residuals by, if it gives one.
+        norm: Finds a symmetric positive definite matrix to measure residuals by, if it gives one.
+            Showing that it is definite takes time, which most losses need not spend.
         contraction: The factor by which one application of ``inverse`` shrinks an error.
         spread: The ratio of the preconditioned Jacobian's extreme eigenvalues, in magnitude.
     """
 
     name: str
     inverse: LinearMap | None
-    norm: LinearMap | None
+    norm: Callable[[], LinearMap | None]
     contraction: float
     spread: float
 
 
-def _bridge(matrix: sp.csr_array, method: Method, symmetric: bool, part: Part | None) -> PetscMap:
+def _bridge(
+    matrix: sp.csr_array,
+    stiffness: np.ndarray,
+    method: Method,
+    symmetric: bool,
+    parts: list[Part],
+    free: np.ndarray,
+) -> PetscMap:
+    """``method`` on ``matrix``, which is the block of the Jacobian that belongs to ``parts``."""
     options = {**method.options, **({} if symmetric else method.nonsymmetric)}
-    modes = rigid_modes(part, matrix) if part and not method.direct else None
-    block_size = part.components if part and modes is not None else 1
+    modes = transfers = None
     if not method.direct:
         matrix = matrix.copy()
         matrix.eliminate_zeros()
-    solver = PetscSolver(matrix, options, block_size, modes)
+    if method.geometric:
+        transfers = grids.prolongations(parts, free)
+        options |= grids.smoother_options(matrix, transfers) if method is GMG else {}
+    elif len(parts) == 1 and not method.direct:
+        modes = rigid_modes(parts[0], matrix)
+    block_size = 1 if modes is None else parts[0].components
+    solver = PetscSolver(matrix, options, block_size, modes, transfers)
     if method.strict and solver.unused_options:
         raise InputError(
             f"PETSc did not use the options {solver.unused_options}. Correct or remove them."
         )
-    return PetscMap(solver)
+    return PetscMap(solver, Inspector(matrix, stiffness))
 
 
 def _blocks(blocks: list[tuple[np.ndarray, LinearMap]]) -> LinearMap:
@@ -99,41 +92,59 @@ def approximate_inverse(system: System, method: Method, symmetric: bool) -> Prec
     factors = system.row_factors if symmetric else None
     rows = np.ones(len(system.free)) if factors is None else factors
     matrix = sp.csr_array(sp.diags_array(rows) @ system.regular(pin=method.direct))
-    lone = system.parts[0] if len(system.parts) == 1 else None
-    bridge = _bridge(matrix, method, symmetric, lone)
-    solver = _gauged(bridge, system)
-    inverse = _scaled(solver, rows, np.ones_like(rows))
-    preconditioner, basis = measured(method.name, inverse, system)
-    if bridge.symmetric and symmetric and (matrix.diagonal() > 0).all():
-        # The smoothest modes turn negative first, and repeated solves bring those out.
-        smooth = basis[:1]
-        for _ in range(4):
-            step = solver(smooth[-1:] * torch.from_numpy(matrix.diagonal()))
-            smooth = torch.cat([smooth, step / step.norm()])
-        trial = np.linalg.qr(torch.cat([basis, smooth]).numpy().T)[0]
-        energies = np.linalg.eigvalsh(trial.T @ (matrix @ trial))
-        if energies[0] > -1e-13 * energies[-1]:
-            preconditioner.norm = _scaled(solver, rows, rows)
-    return preconditioner
-
-
-def measured(name: str, inverse: LinearMap, system: System) -> tuple[Preconditioner, torch.Tensor]:
-    """``inverse`` with its measured quality, and the Krylov basis of the measurement."""
-    free = torch.from_numpy(system.free)
-    eigenvalues, basis = preconditioned_eigenvalues(
-        lambda r: inverse(r) * free, SparseMap(system.jacobian), system.stiffness
+    stiffness = system.stiffness * np.abs(rows)
+    # A factorisation pivots badly on rows in unlike units. Multigrid needs them as they are.
+    units = stiffness if method.direct else np.ones_like(rows)
+    bridge = _bridge(
+        balanced(matrix, units), stiffness / units, method, symmetric, system.parts, system.free
     )
+    solver = _gauged(_scaled(bridge, units**-0.5, units**-0.5), system)
+
+    def norm() -> LinearMap | None:
+        definite = symmetric and bridge.symmetric and is_definite(solver, matrix)
+        return _scaled(solver, rows, rows) if definite else None
+
+    return measured(method.name, _scaled(solver, rows, np.ones_like(rows)), norm, system)
+
+
+def users_inverse(system: System, inverse: LinearMap) -> Preconditioner:
+    """A user's own map, checked like any other."""
+    name, size = type(inverse).__name__, len(system.free)
+    try:
+        fits = inverse.apply(torch.ones(2, size, dtype=torch.float64)).shape == (2, size)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"{name} fails on a float64 tensor of shape (batch, {size}): {error}"
+        ) from error
+    if not fits:
+        raise InputError(f"{name} has to map a tensor of shape (batch, {size}) to another.")
+    inspector = Inspector(system.jacobian, system.stiffness)
+    inspector.check_linear(inverse.apply)
+    inspector.check_transpose(inverse.apply, inverse.apply_transpose)
+
+    def norm() -> LinearMap | None:
+        symmetric = inspector.is_transpose(inverse.apply, inverse.apply)
+        diagonal = sp.diags_array(system.stiffness, format="csr")
+        return inverse if symmetric and is_definite(inverse, diagonal) else None
+
+    return measured(name, inverse, norm, system)
+
+
+def measured(
+    name: str, inverse: LinearMap, norm: Callable[[], LinearMap | None], system: System
+) -> Preconditioner:
+    """``inverse`` with its measured quality."""
+    eigenvalues = eigenvalues_on(system, inverse)
     contraction = float(np.abs(1 - eigenvalues).max())
-    return Preconditioner(name, inverse, None, contraction, spread(eigenvalues)), basis
+    return Preconditioner(name, inverse, norm, contraction, spread(eigenvalues))
 
 
 def multipliers(system: System) -> list[Part]:
     """The parts that make a saddle point: those with no positive diagonal of their own."""
     factors = system.row_factors
     diagonal = system.jacobian.diagonal() * (1 if factors is None else factors)
-    if factors is None:
-        return [part for part in system.parts if not diagonal[part.dofs].any()]
-    return [part for part in system.parts if not (diagonal[part.dofs] > 0).any()]
+    own = diagonal != 0 if factors is None else diagonal > 0
+    return [p for p in system.parts if system.free[p.dofs].any() and not own[p.dofs].any()]
 
 
 def block_norm(system: System, method: Method, schur_weight: float) -> Preconditioner:
@@ -142,6 +153,7 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
     assert factors is not None
     matrix = sp.csr_array(sp.diags_array(factors) @ system.regular(pin=False))
     jacobian = sp.csr_array(sp.diags_array(factors) @ system.jacobian)
+    stiffness = system.stiffness * np.abs(factors)
     constraints = multipliers(system)
     dual = np.concatenate([part.dofs.ravel() for part in constraints])
     cycles: list[tuple[np.ndarray, LinearMap]] = []
@@ -149,19 +161,19 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
     for part in system.parts:
         if part not in constraints:
             dofs = part.dofs.ravel()
-            cycle = _bridge(matrix[dofs][:, dofs], method, True, part)
-            if not cycle.symmetric:
+            block, sizes = matrix[dofs][:, dofs], stiffness[dofs]
+            cycle = _bridge(block, sizes, method, True, [part], system.free)
+            if not (cycle.symmetric and is_definite(cycle, block)):
                 raise InputError(
-                    "A saddle point's norm needs a symmetric preconditioner for its definite "
-                    "block. Use symmetric smoothers, or 'gamg', 'hypre' or 'lu'."
+                    "A saddle point's norm has to be symmetric positive definite, which the "
+                    f"{method.name} for '{part.name}' is not. Use symmetric smoothers, or "
+                    "preconditioner='lu'."
                 )
-            block = SparseMap(matrix[dofs][:, dofs])
-            eigenvalues, _ = preconditioned_eigenvalues(cycle, block, system.stiffness[dofs])
+            eigenvalues = preconditioned_eigenvalues(cycle, SparseMap(block), sizes)
             contraction = max(contraction, float(np.abs(1 - eigenvalues).max()))
             cycles.append((dofs, cycle))
 
     # The diagonal of C + B diag(A)⁻¹ Bᵀ follows the cell size and a varying viscosity.
-    stiffness = system.stiffness * np.abs(factors)
     reciprocal = 1 / stiffness
     reciprocal[dual] = 0
     diagonal = (jacobian.power(2) @ reciprocal + np.abs(jacobian.diagonal()))[dual]
@@ -171,18 +183,20 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
         return _blocks([*cycles, (dual, Diagonal(Table(entries)))])
 
     coupling, own = SparseMap(jacobian[:, dual]), SparseMap(jacobian[dual][:, dual])
+    embedding = SparseMap(sp.eye_array(len(stiffness), format="csr")[:, dual])
     primal = with_diagonal(np.zeros(len(dual)))
-    schur, _ = preconditioned_eigenvalues(
+    schur = preconditioned_eigenvalues(
         Diagonal(Table(1 / diagonal)),
         lambda p: coupling(primal(coupling(p)), transpose=True) - own(p),
         diagonal,
+        lambda p: embedding(system.admissible(embedding(p)), transpose=True),
         steps=30,
     )
     norm = with_diagonal(schur_weight / np.abs(schur).max() / diagonal)
     return Preconditioner(
         f"block norm ({method.name} and a Schur diagonal)",
         None,
-        _scaled(_gauged(norm, system), factors, factors),
+        lambda: _scaled(_gauged(norm, system), factors, factors),
         contraction,
         spread(schur),
     )

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
+import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from fxpils.discrete.linear import SparseMap
 from fxpils.errors import InputError
 
 Map = Callable[[Tensor], Tensor]
@@ -19,37 +22,62 @@ def probes(count: int, size: int) -> Tensor:
     return torch.randn(count, size, generator=generator, dtype=torch.float64)
 
 
-def check_linear(apply: Map, size: int) -> None:
-    x, y = probes(2, size)
-    # The tiny multiple exposes an absolute tolerance, which would zero small residuals.
-    tiny = 2.0**-70
-    px, py, combined, small = apply(torch.stack([x, y, x - 2 * y, tiny * x]))
-    if not (px.isfinite().all() and px.any()):
-        raise InputError(
-            "The preconditioner returns zero, NaN or infinite values. Use preconditioner='auto' "
-            "or 'lu'."
-        )
-    defect = max((combined - px + 2 * py).norm(), (small / tiny - px).norm()) / px.norm()
-    if not defect <= TOLERANCE:
-        raise InputError(
-            f"The preconditioner is not linear (off by {defect:.1e}), so its gradients would be "
-            "wrong. Remove Krylov methods and tolerances from it: use ksp_type=preonly, and "
-            "Chebyshev or Richardson smoothers with a fixed number of steps."
+class Inspector:
+    """Tries approximate inverses of ``matrix`` on random residuals, in balanced units.
+
+    The response to white noise consists of the smoothest modes, so on a fine mesh it hides a
+    faulty smoother. Each test therefore runs on the residuals of white errors too.
+    """
+
+    def __init__(self, matrix: sp.csr_array, stiffness: np.ndarray) -> None:
+        self._noise = probes(4, len(stiffness))
+        self._sources = (
+            SparseMap(sp.diags_array(stiffness**0.5)),
+            SparseMap(matrix @ sp.diags_array(stiffness**-0.5)),
         )
 
+    def _responses(self, apply: Map, x: Tensor) -> list[Tensor]:
+        """SᵀPS x for each source S. Its transpose is SᵀPᵀS."""
+        return [s.apply_transpose(apply(s.apply(x).contiguous())) for s in self._sources]
 
-def is_transpose(apply: Map, transpose: Map, size: int) -> bool:
-    """Whether ⟨Px, y⟩ = ⟨x, Pᵀy⟩, relative to the size of such products."""
-    x = probes(4, size)
-    forward, backward = apply(x) @ x.T, x @ transpose(x).T
-    # The diagonal agrees for any map that is claimed to be symmetric, and is by far the largest.
-    mask = 1 - torch.eye(4, dtype=x.dtype)
-    return bool((forward - backward).norm() <= TOLERANCE * (mask * forward).norm())
+    def agree(self, first: Map, second: Map) -> bool:
+        x = self._noise[:1]
+        pairs = zip(self._responses(first, x), self._responses(second, x), strict=True)
+        return all((a - b).norm() <= TOLERANCE * a.norm() for a, b in pairs)
 
+    def check_linear(self, apply: Map) -> None:
+        x, y = self._noise[:2]
+        # The tiny multiple exposes an absolute tolerance, which would zero small residuals.
+        tiny = 2.0**-70
+        for response in self._responses(apply, torch.stack([x, y, x - 2 * y, tiny * x])):
+            px, py, combined, small = response
+            if not (px.isfinite().all() and px.any()):
+                raise InputError(
+                    "The preconditioner returns zero, NaN or infinite values. Use "
+                    "preconditioner='auto' or 'lu'."
+                )
+            defect = max((combined - px + 2 * py).norm(), (small / tiny - px).norm()) / px.norm()
+            if not defect <= TOLERANCE:
+                raise InputError(
+                    f"The preconditioner is not linear (off by {defect:.1e}), so its gradients "
+                    "would be wrong. Remove Krylov methods and tolerances from it: use "
+                    "ksp_type=preonly, and Chebyshev or Richardson smoothers with a fixed number "
+                    "of steps."
+                )
 
-def check_transpose(apply: Map, transpose: Map, size: int) -> None:
-    if not is_transpose(apply, transpose, size):
-        raise InputError(
-            "The preconditioner's transpose fails the identity <Px, y> = <x, P'y>, so its "
-            "gradients would be wrong. Use a symmetric or Jacobi smoother, or 'gamg' or 'lu'."
+    def is_transpose(self, apply: Map, transpose: Map) -> bool:
+        """Whether ⟨Px, y⟩ = ⟨x, Pᵀy⟩. For white y such a product is about as large as ‖Px‖."""
+        x = self._noise
+        forward = self._responses(apply, x)
+        backward = forward if transpose == apply else self._responses(transpose, x)
+        return all(
+            (px @ x.T - x @ tx.T).norm() <= TOLERANCE * px.norm()
+            for px, tx in zip(forward, backward, strict=True)
         )
+
+    def check_transpose(self, apply: Map, transpose: Map) -> None:
+        if not self.is_transpose(apply, transpose):
+            raise InputError(
+                "The preconditioner's transpose fails the identity <Px, y> = <x, P'y>, so its "
+                "gradients would be wrong. Use a symmetric or Jacobi smoother, or 'gamg' or 'lu'."
+            )

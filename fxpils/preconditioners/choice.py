@@ -1,6 +1,5 @@
 """Which preconditioner a Jacobian gets."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,22 +10,17 @@ from fxpils.discrete.linear import LinearMap
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 from fxpils.preconditioners.builders import (
-    GAMG,
-    HYPRE,
-    LU,
-    Method,
     Preconditioner,
     approximate_inverse,
     block_norm,
     measured,
     multipliers,
+    users_inverse,
 )
-from fxpils.preconditioners.checks import check_linear, check_transpose
+from fxpils.preconditioners.methods import GAMG, LU, Method, select_method
 from fxpils.preconditioners.system import System
 
 Choice = str | Mapping[str, Any] | LinearMap
-
-METHODS = {"gamg": GAMG, "hypre": HYPRE, "lu": LU}
 
 # A cycle that contracts less, or a Schur diagonal that leaves a wider spread, gives way to a
 # factorisation if that is affordable.
@@ -49,14 +43,13 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
         schur_weight: The weight of a saddle point's constraint in the block norm.
     """
     if isinstance(choice, LinearMap):
-        check_linear(choice.apply, len(system.free))
-        check_transpose(choice.apply, choice.apply_transpose, len(system.free))
-        return measured(type(choice).__name__, choice, system)[0]
+        own = users_inverse(system, choice)
+        return replace(own, inverse=None) if _is_only_a_norm(own, system) else own
     if system.surrogate:
         return _from_surrogate(system, build(system.surrogate, choice, True, schur_weight))
     symmetric = symmetric and system.row_factors is not None
     if choice != "auto":
-        return _build(system, _method(choice), symmetric, schur_weight)
+        return _build(system, select_method(choice), symmetric, schur_weight)
     affordable = can_factorise(system.signature)
     if symmetric or not affordable:
         try:
@@ -72,9 +65,14 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
 
 def _from_surrogate(system: System, built: Preconditioner) -> Preconditioner:
     name = f"{built.name} of the form P"
-    if built.inverse is None or (built.norm and multipliers(system)):
-        return replace(built, name=name, inverse=None)  # No definite matrix inverts a saddle point.
-    return replace(measured(name, built.inverse, system)[0], norm=built.norm)
+    if built.inverse is None or _is_only_a_norm(built, system):
+        return replace(built, name=name, inverse=None)
+    return measured(name, built.inverse, built.norm, system)
+
+
+def _is_only_a_norm(built: Preconditioner, system: System) -> bool:
+    """No definite matrix inverts a saddle point."""
+    return bool(multipliers(system) and built.norm())
 
 
 def _build(system: System, method: Method, symmetric: bool, schur_weight: float) -> Preconditioner:
@@ -88,30 +86,3 @@ def _build(system: System, method: Method, symmetric: bool, schur_weight: float)
         "an inverse nor a norm. Use preconditioner='lu', or give the problem a symmetric "
         "preconditioning form P."
     )
-
-
-def _method(choice: str | Mapping[str, Any]) -> Method:
-    if isinstance(choice, Mapping):
-        options = {str(name).lstrip("-"): value for name, value in choice.items()}
-    elif isinstance(choice, str) and choice in METHODS:
-        return METHODS[choice]
-    elif isinstance(choice, str) and choice.lstrip().startswith("-"):
-        options = _parse(choice)
-    else:
-        raise InputError(
-            f"There is no preconditioner {choice!r}. Use one of {['auto', *METHODS, 'none']}, "
-            "PETSc options such as '-pc_type gamg -mg_levels_ksp_max_it 3', or an fx.LinearMap."
-        )
-    return Method(f"PETSc {options.get('pc_type', 'default')}", options, strict=True)
-
-
-def _parse(text: str) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    name = ""
-    for word in shlex.split(text):
-        if word.startswith("-") and word[1:2].isalpha():
-            name = word[1:]
-            options[name] = None
-        else:
-            options[name] = word
-    return options

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from fxpils.discrete.linear import LinearMap, SparseMap
+from fxpils.errors import SolveError
 from fxpils.preconditioners.checks import Map, probes
 from fxpils.preconditioners.factorisation import Factorisation
 from fxpils.preconditioners.spectrum import arnoldi
 from fxpils.preconditioners.system import System
+
+MOST_STEPS = 20_000
 
 
 def condition_number(system: System, inverse: LinearMap | None, norm: LinearMap | None) -> float:
@@ -28,25 +31,38 @@ def condition_number(system: System, inverse: LinearMap | None, norm: LinearMap 
         return project(inverse(r, transpose=True) if inverse else r)
 
     def extremes(apply: Map, steps: int) -> np.ndarray:
-        start = project(probes(1, len(free)))
         rank = int(free.sum()) - (system.gauge.modes.matrix.shape[1] if system.gauge else 0)
-        return np.abs(arnoldi(lambda x: project(apply(x)), start, min(steps, rank))[0])
+        return np.abs(arnoldi(apply, probes(1, len(free)), min(steps, rank), project))
 
-    sizes = extremes(lambda x: jacobian(weigh(jacobian(x)), transpose=True), 200 if inverse else 60)
-    if sizes.max() < 300 * sizes.min() and inverse:
+    def hessian(x: Tensor) -> Tensor:
+        return project(jacobian(weigh(jacobian(x)), transpose=True))
+
+    sizes = extremes(hessian, 200 if inverse else 60)
+    if inverse and sizes.max() < 300 * sizes.min():
         return float(sizes.max() / sizes.min())
 
     # The low end of a wide spectrum is only found from the Hessian's inverse.
+    if inverse:
+        return float(sizes.max() * extremes(lambda x: _solve(hessian, x), 12).max())
     exact = Factorisation(system)
-    weight = sla.LinearOperator(
-        jacobian.matrix.shape,
-        lambda r: weigh(project(torch.tensor(r)[None]))[0].numpy(),
-        dtype=float,
-    )
 
     def solve(x: Tensor) -> Tensor:
         right = project(torch.from_numpy(exact.correction(x[0].numpy(), transpose=True))[None])
-        residual = sla.cg(weight, right[0].numpy(), rtol=1e-6)[0]
-        return torch.from_numpy(exact.correction(residual))[None]
+        return torch.from_numpy(exact.correction(_solve(weigh, right)[0].numpy()))[None]
 
     return float(sizes.max() * extremes(solve, 12).max())
+
+
+def _solve(apply: Map, right: Tensor) -> Tensor:
+    """Conjugate gradients, for one row."""
+    shape = (right.shape[1],) * 2
+    operator = sla.LinearOperator(
+        shape, lambda x: apply(torch.tensor(x)[None])[0].numpy(), dtype=float
+    )
+    solution, unfinished = sla.cg(operator, right[0].numpy(), rtol=1e-6, maxiter=MOST_STEPS)
+    if unfinished:
+        raise SolveError(
+            f"The loss is too ill-conditioned to measure in {MOST_STEPS:,} steps of conjugate "
+            "gradients. Use a stronger preconditioner, or measure on a coarser mesh."
+        )
+    return torch.from_numpy(solution)[None]

@@ -54,7 +54,7 @@ class Design:
         norm = self.norm
         if norm == "auto":
             norm = "mass" if all(b.inverse for b in built) else "dual"
-        maps = [m for b in built if (m := b.norm if norm == "dual" else b.inverse)]
+        maps = [m for b in built if (m := b.norm() if norm == "dual" else b.inverse)]
         if len(maps) < len(built):
             reason = "is not symmetric positive definite" if norm == "dual" else "is no inverse"
             raise InputError(

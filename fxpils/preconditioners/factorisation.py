@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from fxpils.errors import SolveError
-from fxpils.preconditioners.builders import LU
+from fxpils.preconditioners.methods import LU
 from fxpils.preconditioners.petsc import PetscSolver
-from fxpils.preconditioners.system import System
+from fxpils.preconditioners.system import System, balanced
 
 
 class Factorisation:
@@ -18,15 +18,18 @@ class Factorisation:
         matrix = system.regular(pin=True)
         if not np.isfinite(matrix.data).all():
             raise SolveError("the Jacobian is NaN or infinite")
-        self._solver = PetscSolver(matrix, LU.options)
+        self._solver = PetscSolver(balanced(matrix, system.stiffness), LU.options)
         probe = np.random.default_rng(0).standard_normal(len(self.weights)) / self.weights
-        missed = self._solver.solve((matrix @ probe)[None])[0] - probe
+        missed = self._solve(matrix @ probe)[0] - probe
         if self._solver.failed or not self.size(missed) < 1e-3 * self.size(probe):
             raise SolveError(
                 "the problem is singular. Check that the boundary conditions hold every rigid "
                 "motion, that each unknown has an equation everywhere, and that the initial "
                 "values of a nonlinear problem's unknown give an invertible Jacobian"
             )
+
+    def _solve(self, residual: np.ndarray, transpose: bool = False) -> np.ndarray:
+        return self._solver.solve(residual[None] / self.weights, transpose) / self.weights
 
     def size(self, vector: np.ndarray) -> float:
         """A norm of a correction that does not depend on the units of its parts."""
@@ -36,5 +39,5 @@ class Factorisation:
         residual, gauge = residual * self.system.free, self.system.gauge
         if gauge:
             residual = residual - gauge.means.matrix.T @ (gauge.modes.matrix.T @ residual)
-        step = self._solver.solve(residual[None], transpose)
+        step = self._solve(residual, transpose)
         return (gauge.remove(torch.from_numpy(step)).numpy() if gauge else step)[0]

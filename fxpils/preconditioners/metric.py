@@ -1,6 +1,6 @@
 """The measure ½ (Pr)ᵀ B (Pr) of a residual, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,15 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from fxpils.discrete.constraints import Gauge
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import LinearMap, SparseMap
-from fxpils.discrete.maps import Routed, Scaled
+from fxpils.discrete.linear import LinearMap, SparseMap, Table
+from fxpils.discrete.maps import BlockDiagonal, Chain, Diagonal, Gauged, Routed, Scaled
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
 from fxpils.preconditioners.anchors import Anchors
+from fxpils.preconditioners.portable import Cycle, Direct, Level
+from fxpils.preconditioners.replay import replay
 from fxpils.preconditioners.rescaling import Rescaling
 
 
@@ -53,6 +56,16 @@ class Metric:
         if self.rescaling:
             adapted = Scaled(adapted, self.rescaling.factors(inputs))
         return (adapted, self.error_norm) if self.error_norm else (None, adapted)
+
+    def replayed(self, portable: bool = False) -> "Metric":
+        """This metric with ``replay`` applied. A portable one holds only ``CLASSES``."""
+        return replace(self, preconditioners=[replay(p, portable) for p in self.preconditioners])
+
+
+CLASSES = (
+    *(Metric, Anchors, Rescaling, Cycle, Level, Direct),
+    *(BlockDiagonal, Chain, Diagonal, Gauged, Gauge, SparseMap, Table),
+)
 
 
 def solution_norm(signature: Signature, scales: dict[str, Scale], mass: bool = True) -> SparseMap:

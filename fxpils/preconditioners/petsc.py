@@ -1,18 +1,17 @@
 """The bridge: any linear PETSc solver as a map on batches, with its true transpose."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-import torch
 from petsc4py import PETSc
 from torch import Tensor
 
-from fxpils.discrete.linear import LinearMap
+from fxpils.discrete.linear import LinearMap, on_host
 from fxpils.errors import InputError
-from fxpils.preconditioners.checks import check_linear, check_transpose, is_transpose
+from fxpils.preconditioners.checks import Inspector
 
 _prefixes = (f"fxpils_{number}_" for number in itertools.count())
 
@@ -25,9 +24,11 @@ class PetscSolver:
         options: PETSc options without the leading dash, as DOLFINx takes them.
         block_size: The number of components at each node.
         near_nullspace: ``(modes, dofs)``, the low-energy modes that multigrid has to preserve.
+        prolongations: For PCMG, the map to each level from the next coarser one, finest first.
 
     Attributes:
         ksp: The solver, under an options prefix of its own.
+        unused_options: The options that PETSc never read.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class PetscSolver:
         options: Mapping[str, Any],
         block_size: int = 1,
         near_nullspace: np.ndarray | None = None,
+        prolongations: Sequence[sp.csr_array] | None = None,
     ) -> None:
         operator = petsc_matrix(matrix, block_size)
         if near_nullspace is not None:
@@ -44,13 +46,20 @@ class PetscSolver:
             operator.setNearNullSpace(PETSc.NullSpace().create(False, vectors, PETSc.COMM_SELF))
         self._x, self._y = operator.createVecs()
         self.ksp = PETSc.KSP().create(PETSc.COMM_SELF)
+        self.ksp.setOptionsPrefix(next(_prefixes))
         self.ksp.setOperators(operator)
         self.ksp.setType("preonly")
+        if prolongations is not None:
+            pc = self.ksp.getPC()
+            pc.setType("mg")
+            pc.setMGLevels(len(prolongations) + 1)
+            for level, prolongation in enumerate(reversed(prolongations), start=1):
+                pc.setMGInterpolation(level, _aij(prolongation))
         self._set_up(options)
 
     def _set_up(self, options: Mapping[str, Any]) -> None:
-        self.ksp.setOptionsPrefix(next(_prefixes))
-        database = PETSc.Options(self.ksp.getOptionsPrefix())
+        prefix = self.ksp.getOptionsPrefix()
+        database = PETSc.Options(prefix)
         for name, value in options.items():
             database[name] = value
         try:
@@ -59,7 +68,7 @@ class PetscSolver:
             # Nested solvers read their options on first use.
             self._x.set(1.0)
             self.ksp.solve(self._x, self._y)
-            self.unused_options = [name for name in options if not database.used(name)]
+            self.unused_options = [name for name in options if not database.used(prefix + name)]
         except PETSc.Error as error:
             cause = str(error).splitlines()[-1].removeprefix("[0] ")
             raise InputError(f"PETSc cannot set up {dict(options)}: {cause}") from error
@@ -93,22 +102,23 @@ class PetscMap(LinearMap):
 
     Attributes:
         solver: The solver.
+        inspector: What has shown that.
         symmetric: Whether it is its own transpose.
     """
 
-    def __init__(self, solver: PetscSolver) -> None:
-        self.solver = solver
-        size = solver.ksp.getOperators()[0].getSize()[0]
+    def __init__(self, solver: PetscSolver, inspector: Inspector) -> None:
+        self.solver, self.inspector = solver, inspector
         if solver.failed:
             raise InputError(
                 "The preconditioner's set-up broke down on a zero pivot. For a saddle point use "
                 "preconditioner='auto' or 'lu'."
             )
-        check_linear(self.apply, size)
+        inspector.check_linear(self.apply)
         # BoomerAMG's own transpose is wrong by several percent, though its cycle is symmetric.
-        self.symmetric = is_transpose(self.apply, self.apply, size)
+        self.symmetric = inspector.is_transpose(self.apply, self.apply)
         try:
-            check_transpose(self.apply, self.apply_transpose, size)
+            if not self.symmetric:
+                inspector.check_transpose(self.apply, self.apply_transpose)
         except PETSc.Error as error:
             raise InputError(
                 "PETSc has no transpose for this preconditioner, so it cannot be differentiated. "
@@ -122,17 +132,16 @@ class PetscMap(LinearMap):
         return on_host(lambda rows: self.solver.solve(rows, transpose=not self.symmetric), x)
 
 
-def on_host(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
-    """``function`` of a float64 array, on a tensor. A contiguous float64 one is not copied."""
-    rows = x.detach().to("cpu", torch.float64, memory_format=torch.contiguous_format)
-    return torch.from_numpy(function(rows.numpy())).to(x)
-
-
 def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
     # PETSc's factorisations and smoothers want every diagonal entry stored, even a zero.
     entries, diagonal = matrix.tocoo(), np.arange(matrix.shape[0])
     index = (np.append(entries.row, diagonal), np.append(entries.col, diagonal))
     matrix = sp.csr_array((np.append(entries.data, 0.0 * diagonal), index), matrix.shape)
+    return _aij(matrix, block_size)
+
+
+def _aij(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
+    matrix = matrix.sorted_indices()
     arrays = (matrix.indptr.astype(PETSc.IntType), matrix.indices.astype(PETSc.IntType))
     return PETSc.Mat().createAIJ(
         matrix.shape, bsize=block_size, csr=(*arrays, matrix.data), comm=PETSc.COMM_SELF

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
-import torch
 from torch import Tensor
 
 from fxpils.discrete import batches
@@ -14,7 +13,7 @@ from fxpils.discrete.linear import LinearMap, SparseMap, Table
 from fxpils.discrete.maps import Scaled
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
-from fxpils.preconditioners.spectrum import preconditioned_eigenvalues, spread
+from fxpils.preconditioners.spectrum import eigenvalues_on, spread
 from fxpils.preconditioners.system import System
 
 FITTED_SAMPLES = 4
@@ -80,11 +79,7 @@ def find_rescaling(
             rescaling.terms[name] = (center, SparseMap(total.matrix + slope * matrix))
 
     def width(system: System, candidate: LinearMap) -> float:
-        free, jacobian = torch.from_numpy(system.free), SparseMap(system.jacobian)
-        found = preconditioned_eigenvalues(
-            lambda r: free * candidate(r), jacobian, system.stiffness
-        )
-        return spread(found[0])
+        return spread(eigenvalues_on(system, candidate))
 
     gains = [
         width(system, inverse) / width(system, Scaled(inverse, factors[None]))

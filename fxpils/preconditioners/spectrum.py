@@ -1,43 +1,94 @@
 """Measurements of how well a preconditioner works."""
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from fxpils.discrete.linear import SparseMap
 from fxpils.preconditioners.checks import Map, probes
+from fxpils.preconditioners.system import System
 
 
-def arnoldi(apply: Map, start: Tensor, steps: int) -> tuple[np.ndarray, Tensor]:
-    """Estimates of a map's outermost eigenvalues, and the Krylov basis they come from."""
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def arnoldi(apply: Map, start: Tensor, steps: int, project: Map = _unchanged) -> np.ndarray:
+    """Estimates of a map's outermost eigenvalues.
+
+    ``project`` removes a null space at every step, or rounding would grow into an eigenvalue zero.
+    """
+    start = project(start)
     basis = start.new_zeros(steps + 1, start.shape[1])
     projected = start.new_zeros(steps + 1, steps)
     basis[0] = start[0] / start.norm()
     for step in range(steps):
-        vector, known = apply(basis[step : step + 1])[0], basis[: step + 1]
+        vector, known = project(apply(basis[step : step + 1]))[0], basis[: step + 1]
         size = vector.norm()
         for _ in range(2):
             overlap = known @ vector
-            vector = vector - overlap @ known
+            vector = project((vector - overlap @ known)[None])[0]
             projected[: step + 1, step] += overlap
         if not vector.norm() > 1e-7 * size:
             break
         projected[step + 1, step] = vector.norm()
         basis[step + 1] = vector / vector.norm()
     found = step + 1
-    return np.linalg.eigvals(projected[:found, :found].nan_to_num().numpy()), basis[:found]
+    return np.linalg.eigvals(projected[:found, :found].nan_to_num().numpy())
 
 
 def preconditioned_eigenvalues(
-    inverse: Map, matrix: Map, stiffness: np.ndarray, steps: int = 20
-) -> tuple[np.ndarray, Tensor]:
-    """Those of ``inverse ∘ matrix`` on its range, with rows of any units balanced first."""
+    inverse: Map, matrix: Map, stiffness: np.ndarray, project: Map = _unchanged, steps: int = 20
+) -> np.ndarray:
+    """Those of ``inverse ∘ matrix`` on the range of ``project``, with units balanced first."""
     weights = torch.from_numpy(np.sqrt(stiffness))
 
     def apply(x: Tensor) -> Tensor:
         return weights * inverse(matrix(x / weights))
 
-    eigenvalues, basis = arnoldi(apply, apply(probes(1, len(weights))), steps)
-    return eigenvalues, basis / weights
+    start = apply(probes(1, len(weights)))
+    return arnoldi(apply, start, steps, lambda x: weights * project(x / weights))
+
+
+def eigenvalues_on(system: System, inverse: Map) -> np.ndarray:
+    """Those of the Jacobian, preconditioned by ``inverse``."""
+    jacobian = SparseMap(system.jacobian)
+    return preconditioned_eigenvalues(inverse, jacobian, system.stiffness, system.admissible)
+
+
+def is_definite(inverse: Map, matrix: sp.csr_array) -> bool:
+    """Whether a symmetric matrix and its symmetric approximate inverse are both positive.
+
+    Each is tried against the diagonal too, because the product of two negatives is positive.
+    """
+    diagonal, product = torch.from_numpy(matrix.diagonal()), SparseMap(matrix)
+    if (diagonal <= 0).any():
+        return False
+    start = probes(1, len(diagonal)) * diagonal.sqrt()
+    return (
+        _stays_positive(inverse, product, start)
+        and _stays_positive(inverse, lambda x: x * diagonal, start)
+        and _stays_positive(lambda r: r / diagonal, product, start)
+    )
+
+
+def _stays_positive(inverse: Map, matrix: Map, residual: Tensor, steps: int = 40) -> bool:
+    """Whether conjugate gradients meet no direction in which either map is negative."""
+    direction = inverse(residual)
+    first = size = (residual * direction).sum()
+    for _ in range(steps):
+        image = matrix(direction)
+        curvature = (direction * image).sum()
+        if not (size > 0 and curvature > 0):
+            return False
+        residual = residual - size / curvature * image
+        step = inverse(residual)
+        size, previous = (residual * step).sum(), size
+        if size.abs() < 1e-14 * first:
+            break
+        direction = step + size / previous * direction
+    return True
 
 
 def spread(eigenvalues: np.ndarray) -> float:

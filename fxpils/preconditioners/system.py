@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
+import torch
+from torch import Tensor
 
 from fxpils.discrete.constraints import Gauge
 from fxpils.discrete.fields import Part
@@ -74,9 +76,13 @@ class System:
             below = self.jacobian[dofs] @ sp.diags_array(np.abs(np.sign(factors)))
             overlap, size = above.multiply(below).sum(), below.multiply(below).sum()
             factors[dofs] = overlap / size if overlap else np.sign(diagonal[dofs].sum()) or 1.0
-        weights = sp.diags_array((self.stiffness * np.abs(factors)) ** -0.5)
-        balanced = weights @ sp.diags_array(factors) @ self.jacobian @ weights
-        return factors if abs(balanced - balanced.T).max() <= 1e-9 * abs(balanced).max() else None
+        scaled = balanced(sp.diags_array(factors) @ self.jacobian, self.stiffness * np.abs(factors))
+        return factors if abs(scaled - scaled.T).max() <= 1e-9 * abs(scaled).max() else None
+
+    def admissible(self, x: Tensor) -> Tensor:
+        """Errors in the unknowns, without their Dirichlet dofs and undetermined constants."""
+        x = x * torch.from_numpy(self.free)
+        return self.gauge.remove(x) if self.gauge else x
 
     def regular(self, pin: bool) -> sp.csr_array:
         """The Jacobian made invertible, with a diagonal entry of typical size in each fixed row.
@@ -96,6 +102,12 @@ class System:
         for part in self.parts:
             added[part.dofs] *= np.sign(diagonal[part.dofs].sum()) or 1.0
         return sp.csr_array(self.jacobian + sp.diags_array(added * self.stiffness))
+
+
+def balanced(matrix: sp.csr_array, stiffness: np.ndarray) -> sp.csr_array:
+    """``matrix`` with rows and columns of order one, whatever their units."""
+    weights = sp.diags_array(stiffness**-0.5)
+    return sp.csr_array(weights @ matrix @ weights)
 
 
 def rigid_modes(part: Part, block: sp.csr_array) -> np.ndarray | None:
