@@ -62,13 +62,13 @@ def diffusion(n=4, shuffled=False):
 
 
 @functools.cache
-def heat():
+def heat(strongest=0.1):
     """A time step with a heater."""
     V = fem.functionspace(square(), ("P", 2))
     u, old, v = fem.Function(V, name="u"), fem.Function(V), ufl.TestFunction(V)
     power = fem.Constant(V.mesh, 0.0)
     F = ((u - old - power) * v + 0.01 * ufl.inner(ufl.grad(u), ufl.grad(v))) * ufl.dx
-    inputs = {"old": fx.GaussianField(old, 0.5), "power": fx.Uniform(power, -0.1, 0.1)}
+    inputs = {"old": fx.GaussianField(old, 0.5), "power": fx.Uniform(power, -0.1, strongest)}
     return fx.Problem(F, u, inputs=inputs, feedback={"old": "u"}, horizon=3)
 
 

@@ -180,6 +180,15 @@ def test_training_continues_on_a_finer_mesh():
     assert error < 0.7 * (untrained(diffusion(8))(inputs)["u"] - exact).norm()
 
 
+def test_training_on_a_new_distribution_moves_the_range():
+    operator, stronger = untrained(heat()), heat(strongest=10.0)
+    tuned = fx.train(stronger, operator, steps=2, quiet=True, test_samples=0)
+    with warnings.catch_warnings(action="error"):
+        tuned({"old": 0, "power": 8})
+    with pytest.warns(fx.RangeWarning, match="'power'"):
+        operator({"old": 0, "power": 8})
+
+
 def test_exported_programs_run_without_fxpils(tmp_path):
     cases = []
     for index, problem in enumerate([diffusion(), flow()]):

@@ -88,11 +88,17 @@ def test_a_rollout_is_a_time_series():
     )
 
 
-def test_refusals():
+def refusal(words, capsys):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        run(words.split())
+    return capsys.readouterr().err
+
+
+def test_refusals(capsys):
     inputs, _ = prepare(diffusion())
     nodes = diffusion().signature.inputs["f"].parts[0].nodes.points
     for change, message in [
-        ({"extra": 1.0}, r"also holds \['extra'\]"),
+        ({"extra": 1.0}, "also holds ['extra']"),
         ({"f": inputs["f"].T}, "'f' has shape"),
         ({"f": 1j * inputs["f"]}, "'f' holds complex"),
         ({"f": np.array([{}])}, "Cannot read"),
@@ -101,8 +107,7 @@ def test_refusals():
         ({name: values[:0] for name, values in inputs.items()}, "no samples"),
     ]:
         np.savez("bad.npz", **(inputs | change))
-        with pytest.raises(SystemExit, match=message):
-            run(["predict", ".", "bad.npz", "out.npz"])
+        assert message in refusal("predict . bad.npz out.npz", capsys)
     with h5py.File("huge.h5", "w") as file:
         file.create_dataset("f", (10**12, 96), "f4", chunks=(1, 96))
     for words, message in [
@@ -116,8 +121,21 @@ def test_refusals():
         ("inspect nowhere", "no file or folder"),
         ("train nothing.py", "no Python file"),
     ]:
-        with pytest.raises(SystemExit, match=message):
-            run(words.split())
+        assert message in refusal(words, capsys)
+
+
+def test_a_users_file_is_trained_and_then_trained_further(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "empty.py").touch()
+    (tmp_path / "mine.py").write_text(
+        "from operators import diffusion\ndef make_problem(n: int = 4): return diffusion(n)"
+    )
+    short = "--steps 2 --test-samples 0"
+    run(f"train mine.py {short}".split())
+    run(f"train mine.py {short} --n 8 --model runs/mine --out fine".split())
+    assert [fx.load(path).signature.size for path in ("runs/mine", "fine")] == [81, 289]
+    assert "make_problem()" in refusal("train empty.py", capsys)
 
 
 def test_the_range_warning_is_one_plain_line(capsys):

@@ -27,9 +27,10 @@ def train(problem: str, flags: Sequence[str] = (), /) -> None:
     if problem in PROBLEMS:
         name = problem.replace("-", "_")
         script.main(getattr(importlib.import_module(f"fxpils.problems.{name}"), name), flags)
-    elif Path(problem).suffix == ".py" and Path(problem).is_file():
+    elif Path(problem).suffix.lower() == ".py" and Path(problem).is_file():
         sys.argv = [problem, *flags]
         sys.path.insert(0, str(Path(problem).resolve().parent))
+        script.has_run = False
         names = runpy.run_path(problem, run_name="__main__")
         if not script.has_run:
             if not callable(names.get("make_problem")):
