@@ -68,6 +68,18 @@ class Signature:
         """``solution`` with its Dirichlet values."""
         return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
 
+    def baseline(self, name: str, inputs: Fields) -> Tensor:
+        """For each component of an unknown, the constant nearest zero in its Dirichlet range."""
+        constraint, like = self.constraints[name], next(iter(inputs.values()))
+        level = like.new_zeros(len(like), self.unknowns[name].size)
+        imposed = constraint.impose(level, inputs)
+        for part in self.unknowns[name].parts:
+            for dofs in part.dofs.T:
+                if (given := imposed[:, dofs[constraint.free.values[dofs] == 0]]).numel():
+                    low, high = given.aminmax(dim=1, keepdim=True)
+                    level[:, dofs] = low.clamp(min=0) + high.clamp(max=0)
+        return level
+
     def gauge(self, solution: Fields) -> Fields:
         """``solution`` with zero mean wherever a constant is undetermined."""
         return {

@@ -8,6 +8,8 @@ import ufl
 from dolfinx import fem
 
 from fxpils import memory
+from fxpils.discrete.constraints import Constraint
+from fxpils.discrete.form import BatchedForm
 from fxpils.errors import InputError
 from fxpils.fem.distributions import Distribution
 from fxpils.fem.forms import fix_quadrature
@@ -123,7 +125,25 @@ def input_targets(
             if target is distribution.target:
                 raise InputError(f"'{name}' and '{other}' are one object. Give each its own.")
         taken[name] = distribution.target
+    functions = {n: f for n, f in taken.items() if isinstance(f, fem.Function)}
+    if len({f.function_space.mesh.ufl_domain() for f in functions.values()}) > 1:
+        raise InputError(f"{list(functions)} are on several meshes. Define them all on one.")
     return {name: taken[name] for name in inputs}
+
+
+def input_support(
+    name: str, forms: dict[str, BatchedForm], constraints: dict[str, Constraint]
+) -> np.ndarray:
+    """The dofs of an input that the forms or the Dirichlet conditions read."""
+    read = [form.support(name) for form in forms.values()]
+    read += [c.sources[name].matrix.indices for c in constraints.values() if name in c.sources]
+    support = np.unique(np.concatenate(read)).astype(np.int64)
+    if not support.size:
+        raise InputError(
+            f"Nothing uses the input '{name}': it is in neither the form nor a boundary "
+            "condition. Use it there, or remove the input."
+        )
+    return support
 
 
 def check_feedback(

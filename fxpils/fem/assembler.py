@@ -9,6 +9,7 @@ import ufl
 from dolfinx import fem
 from ufl.algorithms import expand_derivatives
 
+from fxpils.discrete.fields import Fields
 from fxpils.fem.assembly import assemble_matrix, assemble_vector, compile_form
 from fxpils.fem.spaces import Coefficient, values_of
 
@@ -16,11 +17,16 @@ Blocks = Sequence[Sequence[ufl.Form | None]]
 Sample = dict[str, np.ndarray]
 
 
+def sample_at(fields: Fields, index: int) -> Sample:
+    return {name: values[index].numpy() for name, values in fields.items()}
+
+
 class Assembler:
     """It works on copies of the unknowns and inputs, so the user's own keep their values.
 
     Attributes:
         jacobian_reads: The names of the unknowns and inputs that the Jacobian depends on.
+        is_linear: Whether none of them is an unknown.
     """
 
     def __init__(
@@ -50,6 +56,7 @@ class Assembler:
         blocks = [form for row in self._jacobian for form in row if form is not None]
         read = {c for form in blocks for c in (*form.coefficients(), *form.constants())}
         self.jacobian_reads = {name for name, copy in self._copies.items() if copy in read}
+        self.is_linear = self.jacobian_reads.isdisjoint(unknowns)
 
     def _on_copies(self, form: ufl.Form) -> ufl.Form:
         plain = {a: ufl.Argument(a.ufl_function_space(), a.number()) for a in form.arguments()}

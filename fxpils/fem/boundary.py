@@ -24,6 +24,8 @@ class Boundary:
         self._unknowns, self._inputs = unknowns, inputs
         self._bcs: dict[str, list[fem.DirichletBC]] = {name: [] for name in unknowns}
         for index, bc in enumerate(bcs):
+            if not isinstance(bc, fem.DirichletBC):
+                raise InputError(f"bcs[{index}] is a {type(bc).__name__}; use fem.dirichletbc.")
             if not len(bc.dof_indices()[0]):
                 raise InputError(
                     f"bcs[{index}] constrains no dofs. Check the group or the marker function "

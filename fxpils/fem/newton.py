@@ -1,5 +1,6 @@
 """Reference solves: a damped Newton method on DOLFINx's assembly and a direct solver."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +9,24 @@ import scipy.sparse as sp
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
 from fxpils.fem.assembler import Assembler, Sample
+from fxpils.fem.nullspace import entry_rounding
 from fxpils.preconditioners.factorisation import Factorisation
 from fxpils.preconditioners.system import System
 
 TOLERANCE = 1e-10
 ROUNDING_FLOOR = 1e-6  # An ill-conditioned problem stalls between the two.
 MOST_ITERATIONS = 60
+LOAD_STEP_ITERATIONS = 12
+SMALLEST_LOAD_STEP = 1e-3
 # Interpolated boundary data misses a conservation law by a discretisation error. More is a mistake.
 LARGEST_IMBALANCE = 1e-3
+
+Load = np.ndarray | float
+
+
+def roughness(state: np.ndarray) -> np.ndarray:
+    """Repeatable noise that takes a state off any special point."""
+    return np.random.default_rng(0).random(len(state)) * max(1, np.abs(state).max())
 
 
 def restricted(matrix: sp.csr_array, signature: Signature) -> System:
@@ -38,19 +49,62 @@ class Newton:
     iterations: int = 0
     _constant: Factorisation | None = None
 
-    def solve(self, inputs: Sample, state: np.ndarray) -> np.ndarray:
-        """The solution from the guess ``state``, which has the right Dirichlet values."""
+    @np.errstate(over="ignore", invalid="ignore")  # A trial step may overflow; it is rejected.
+    def solve(self, inputs: Sample, guess: np.ndarray, imposed: np.ndarray) -> np.ndarray:
+        """The solution from ``guess``; ``imposed`` is the same with its Dirichlet values."""
         self.assembler.set_inputs(inputs)
-        residual = self.assembler.residual(state)
+        try:
+            state, system = self._iterate(imposed, MOST_ITERATIONS)
+        except SolveError as failure:
+            if self.assembler.is_linear:
+                raise
+            try:
+                state, system = self._recover(guess, imposed)
+            except SolveError:
+                raise failure from None
+        self._check_balance(system, state)
+        return state
+
+    def _iterate(self, state: np.ndarray, most: int, load: Load = 0.0) -> tuple[np.ndarray, System]:
+        """The state whose residual is ``load``, and the last Jacobian."""
+        residual = self.assembler.residual(state) - load
         if not np.isfinite(residual).all():
             raise SolveError("the residual is NaN or infinite")
-        for _ in range(MOST_ITERATIONS):
+        for _ in range(most):
             inverse = self._factorise(state)
-            state, residual, converged = self._descend(inverse, state, residual)
+            state, residual, converged = self._descend(inverse, state, residual, load)
             if converged:
-                self._check_balance(inverse.system, state, residual)
-                return state
-        raise SolveError(f"Newton's method did not converge in {MOST_ITERATIONS} iterations")
+                return state, inverse.system
+        raise SolveError(f"Newton's method did not converge in {most} iterations")
+
+    def _recover(self, guess: np.ndarray, imposed: np.ndarray) -> tuple[np.ndarray, System]:
+        with suppress(SolveError):
+            return self._step_loads(guess, imposed)
+        # A degenerate equation has no Jacobian where the state is flat, so roughen it.
+        free = np.concatenate([c.free.values for c in self.signature.constraints.values()])
+        return self._iterate(imposed + free * roughness(imposed), MOST_ITERATIONS)
+
+    def _step_loads(self, guess: np.ndarray, imposed: np.ndarray) -> tuple[np.ndarray, System]:
+        """Continuation: move the Dirichlet values and the residual from the guess's, in steps."""
+        initial, lift = self.assembler.residual(guess), imposed - guess
+        state, done, step = guess, 0.0, 0.5
+        while True:
+            # The tangent carries the interior along, where a jump would turn cells inside out.
+            force = initial + self.assembler.jacobian(state) @ lift
+            tangent = lift - self._factorise(state).correction(force)
+            while True:
+                step = min(step, 1 - done)
+                load = (1 - done - step) * initial
+                with suppress(SolveError):
+                    state, system = self._iterate(
+                        state + step * tangent, LOAD_STEP_ITERATIONS, load
+                    )
+                    break
+                if (step := step / 4) < SMALLEST_LOAD_STEP:
+                    raise SolveError("the load steps stalled")
+            done, step = done + step, 2 * step
+            if done == 1:  # The steps are binary fractions, so their sum is exact.
+                return np.where(system.free, state, imposed), system
 
     def _factorise(self, state: np.ndarray) -> Factorisation:
         if self._constant:
@@ -61,7 +115,7 @@ class Newton:
         return inverse
 
     def _descend(
-        self, inverse: Factorisation, state: np.ndarray, residual: np.ndarray
+        self, inverse: Factorisation, state: np.ndarray, residual: np.ndarray, load: Load
     ) -> tuple[np.ndarray, np.ndarray, bool]:
         """One Newton step, then more with the same factors for as long as they converge fast.
 
@@ -71,7 +125,7 @@ class Newton:
         step, damping, fresh = inverse.correction(residual), 1.0, True
         while (size := inverse.size(step)) > TOLERANCE * inverse.size(state):
             trial = state - damping * step
-            trial_residual = self.assembler.residual(trial)
+            trial_residual = self.assembler.residual(trial) - load
             finite = np.isfinite(trial_residual).all()
             following = inverse.correction(trial_residual) if finite else np.inf * inverse.weights
             contraction = inverse.size(following) / size
@@ -87,14 +141,16 @@ class Newton:
                 raise SolveError("Newton's method found no step that reduces the residual")
         return state, residual, True
 
-    def _check_balance(self, system: System, state: np.ndarray, residual: np.ndarray) -> None:
+    def _check_balance(self, system: System, state: np.ndarray) -> None:
         if not system.gauge:
             return
         # Compare each mode's net residual with the terms that should have cancelled in it.
-        interior = system.jacobian @ state
+        residual, interior = self.assembler.residual(state), system.jacobian @ state
         modes = system.gauge.modes.matrix.T
-        terms = np.abs(residual - interior) + ROUNDING_FLOOR * abs(system.jacobian) @ np.abs(state)
-        if (np.abs(modes @ residual) > LARGEST_IMBALANCE * (modes @ terms)).any():
+        weights = np.sqrt(system.stiffness)
+        noise = entry_rounding(self.signature.mesh) * weights * np.abs(weights * state).max()
+        allowed = LARGEST_IMBALANCE * np.abs(residual - interior) + noise
+        if (np.abs(modes @ residual) > modes @ allowed).any():
             raise InputError(
                 "The problem has no solution: a constant is undetermined (enclosed flow or pure "
                 "Neumann conditions), but the sources and boundary fluxes do not sum to zero. "

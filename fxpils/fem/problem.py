@@ -1,10 +1,11 @@
 """A UFL form and what varies in it, as a problem to train on."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+import scipy.sparse as sp
 import torch
 import ufl
 from dolfinx import fem
@@ -17,20 +18,22 @@ from fxpils.discrete.scales import Scale, input_scales, unknown_scales
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
 from fxpils.fem import arguments
-from fxpils.fem.assembler import Assembler, Sample
+from fxpils.fem.assembler import Assembler, sample_at
 from fxpils.fem.boundary import Boundary
 from fxpils.fem.distributions import Distribution
 from fxpils.fem.estimation import ErrorEstimator
 from fxpils.fem.features import boundary_features
 from fxpils.fem.forms import discretize
 from fxpils.fem.frozen import Frozen, other_coefficients
-from fxpils.fem.newton import Newton, restricted
-from fxpils.fem.nullspace import cell_pieces, find_gauge
-from fxpils.fem.screening import screen_samples
+from fxpils.fem.functional import batched_functional
+from fxpils.fem.newton import Newton, restricted, roughness
+from fxpils.fem.nullspace import set_gauges
+from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
 from fxpils.preconditioners.system import System
 
 SCALE_SOLVES = 4
+PROBES = 4
 
 
 class Problem:
@@ -78,18 +81,7 @@ class Problem:
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
 
-        support = {}
-        for name in targets:
-            read = [form.support(name) for form in forms.values()]
-            read += [
-                c.sources[name].matrix.indices for c in constraints.values() if name in c.sources
-            ]
-            support[name] = np.unique(np.concatenate(read)).astype(np.int64)
-            if not support[name].size:
-                raise InputError(
-                    f"Nothing uses the input '{name}': its {type(targets[name]).__name__} is in "
-                    "neither the form nor a boundary condition. Use it there, or remove the input."
-                )
+        support = {name: arguments.input_support(name, forms, constraints) for name in targets}
 
         domain = next(iter(unknowns.values())).function_space.mesh
         outputs = {name: layouts[name] for name in unknowns}
@@ -107,32 +99,28 @@ class Problem:
 
         coefficients = other_coefficients(list(blocks.values()), self._varying)
         self.held_fixed = list(coefficients)
-        self._frozen = Frozen(coefficients | boundary.fixed_values())
+        self._frozen = Frozen(
+            coefficients | boundary.fixed_values() | {"The mesh": domain.geometry.x}
+        )
         self._initial = {name: torch.tensor(f.x.array)[None] for name, f in unknowns.items()}
         preconditioning = None if P is None else arguments.block_rows(P)
         self._assembler = Assembler(list(blocks.values()), unknowns, targets, preconditioning)
         self.newton = Newton(self._assembler, self.signature)
-        self._find_gauges()
+        self._screen = Screen(
+            self.discrete, blocks, self._varying, self._first_iterates, self.solve
+        )
+        set_gauges(self.signature, self._probe_jacobians())
 
-    def _find_gauges(self) -> None:
-        inputs = self.discrete.sample(1, Stream.SETUP.generator())
-        state = self._start(inputs)[0].numpy()
-        # A nonlinear term can vanish at the initial state alone, so look at a second one.
-        noise = np.random.default_rng(0).random(len(state)) * max(1, np.abs(state).max())
-        self._assembler.set_inputs(_row(inputs, 0))
-        states = [state] if self.is_linear else [state, state + noise]
-        jacobians = [
-            restricted(self._assembler.jacobian(s), self.signature).jacobian for s in states
-        ]
-        jacobians = [jacobian for jacobian in jacobians if np.isfinite(jacobian.data).all()]
-        pieces, start = cell_pieces(self.signature.mesh), 0
-        for name, layout in self.signature.unknowns.items():
-            constraint = self.signature.constraints[name]
-            columns = [jacobian[:, start : start + layout.size] for jacobian in jacobians]
-            constraint.gauge = (
-                find_gauge(layout, constraint.fixed, pieces, columns) if columns else None
-            )
-            start += layout.size
+    def _probe_jacobians(self) -> list[sp.csr_array]:
+        """Jacobians at a few inputs and states, since a term can vanish at any single one."""
+        count = PROBES if self.jacobian_reads else 1
+        inputs = self.discrete.sample(count, Stream.SETUP.generator())
+        jacobians = []
+        for index, state in enumerate(self._start(inputs).numpy()):
+            self._assembler.set_inputs(sample_at(inputs, index))
+            matrix = self._assembler.jacobian(state + index % 2 * roughness(state))
+            jacobians.append(restricted(matrix, self.signature).jacobian)
+        return jacobians
 
     @property
     def jacobian_reads(self) -> set[str]:
@@ -142,7 +130,7 @@ class Problem:
     @property
     def is_linear(self) -> bool:
         """Whether the residual is linear in the unknowns."""
-        return self.jacobian_reads.isdisjoint(self.signature.unknowns)
+        return self._assembler.is_linear
 
     def check_unchanged(self) -> None:
         """Refuse to go on if a coefficient that was frozen at set-up has another value now."""
@@ -173,16 +161,17 @@ class Problem:
         start, inputs = self.checked(self._initial if guess is None else guess, inputs)
         start, inputs = batches.on_host(start), batches.on_host(inputs)
         batches.check_finite(start | inputs)
-        states = self._start(inputs, None if guess is None else start).contiguous()
+        start = self._guess(inputs) if guess is None else start
+        guesses, states = self.signature.stack(start).numpy(), self._start(inputs, start).numpy()
         for index, state in enumerate(states):
             try:
-                state[:] = torch.from_numpy(self.newton.solve(_row(inputs, index), state.numpy()))
+                state[:] = self.newton.solve(sample_at(inputs, index), guesses[index], state)
             except SolveError as error:
                 raise SolveError(
                     f"The finite-element solve of sample {index} failed: {error}. If the problem "
                     "is sound, narrow the inputs' distributions or start from a better guess."
                 ) from None
-        return self.signature.gauge(self.signature.unstack(states))
+        return self.signature.gauge(self.signature.unstack(torch.from_numpy(states)))
 
     def estimate_error(self, solution: Fields, inputs: Fields) -> Fields:
         """For each part, each sample's relative L² distance from the finite-element solution.
@@ -199,38 +188,35 @@ class Problem:
 
     def functional(self, form: ufl.Form) -> Callable[[Fields, Fields], Tensor]:
         """A UFL functional as a differentiable ``f(solution, inputs)`` with one value a sample."""
-        if arguments.is_empty(form) or form.arguments():
-            raise InputError(
-                "A functional is an integral without test or trial functions. Write it with the "
-                "unknown Function, such as ufl.inner(u, u) * ufl.dx."
-            )
-        if not any(
-            c is v
-            for c in (*form.coefficients(), *form.constants())
-            for v in self._varying.values()
-        ):
-            raise InputError(
-                "The functional has none of the problem's unknowns or inputs. Write it with the "
-                "same Functions; a LinearProblem's unknowns are in problem.unknowns."
-            )
-        batched = discretize(form, self._varying)
-        frozen = Frozen(other_coefficients([form], self._varying))
+        evaluate = batched_functional(form, self._varying)
+        return lambda solution, inputs: evaluate(operator.or_(*self.checked(solution, inputs)))
 
-        def evaluate(solution: Fields, inputs: Fields) -> Tensor:
-            frozen.check()
-            solution, inputs = self.checked(solution, inputs)
-            return batched(solution | inputs)[:, 0]
-
-        return evaluate
+    def _guess(self, inputs: Fields) -> Fields:
+        """The previous time step, or else the unknowns' initial values."""
+        guess = {
+            # Zero is the default, and no state for a temperature in kelvin to start from.
+            name: values if values.any() else self.signature.baseline(name, inputs)
+            for name, values in self._initial.items()
+        }
+        guess |= {unknown: inputs[name] for name, unknown in self.signature.feedback.items()}
+        fields = batches.aligned(inputs | guess)
+        return {name: fields[name] for name in guess}
 
     def _start(self, inputs: Fields, guess: Fields | None = None) -> Tensor:
-        """Newton's stacked first iterate: the guess, the previous step or the initial values."""
-        previous = {unknown: inputs[name] for name, unknown in self.signature.feedback.items()}
-        fields = batches.aligned(inputs | (guess or self._initial | previous))
-        return self.signature.stack(self.signature.impose(fields, inputs)).clone()
+        """Newton's first iterates, stacked: the guess with its Dirichlet values."""
+        imposed = self.signature.impose(guess or self._guess(inputs), inputs)
+        return self.signature.stack(imposed).clone(memory_format=torch.contiguous_format)
+
+    def _first_iterates(self, inputs: Fields) -> Fields:
+        return self.signature.unstack(self._start(inputs))
 
     def trajectory(self, inputs: Fields, steps: int) -> list[Fields]:
         """The finite-element solution after each of ``steps`` time steps."""
+        if steps < 1 or (steps > 1 and not self.signature.feedback):
+            raise InputError(
+                f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
+                "problem with feedback=."
+            )
         solutions = []
         for _ in range(steps):
             solutions.append(self.solve(inputs))
@@ -248,7 +234,7 @@ class Problem:
         states = self._start(inputs, solution).numpy()
         total: Any = 0
         for index, state in enumerate(states):
-            self._assembler.set_inputs(_row(inputs, index))
+            self._assembler.set_inputs(sample_at(inputs, index))
             total = total + self._assembler.jacobian(state) / len(states)
         system = restricted(total, self.signature)
         if (matrix := self._assembler.preconditioning_matrix(states.mean(axis=0))) is not None:
@@ -259,7 +245,7 @@ class Problem:
     def scales(self) -> dict[str, Scale]:
         """An offset and a scale for each part; the unknowns' come from a few solves."""
         inputs = self.discrete.survey(Stream.SETUP.generator())
-        screen_samples(inputs, self.signature, lambda x: self.linearize(self._initial, x))
+        self._screen.check(inputs)
         few = batches.select(inputs, slice(SCALE_SOLVES))
         states = self.trajectory(few, self.discrete.horizon)
         solutions = batches.concatenate(states)
@@ -289,7 +275,3 @@ class LinearProblem(Problem):
     ) -> None:
         F, unknowns = arguments.linear_residual(a, L, u)
         super().__init__(F, unknowns, bcs, inputs, **options)
-
-
-def _row(fields: Fields, index: int) -> Sample:
-    return {name: values[index].numpy() for name, values in fields.items()}

@@ -1,62 +1,112 @@
 """Finds input samples that have no solution, before any training."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-import numpy as np
 import torch
+import ufl
+from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.signature import Signature
-from fxpils.errors import InputError
-from fxpils.preconditioners.system import System
+from fxpils.discrete.problem import DiscreteProblem
+from fxpils.errors import InputError, SolveError
+from fxpils.fem.forms import discretize
+from fxpils.fem.forms.principal import principal_part
+from fxpils.fem.spaces import Coefficient
+
+CHUNK = 16
+REMEDY = (
+    "Keep the inputs in range, with fx.LogNormalField or fx.BoundedField for a coefficient that "
+    "must be positive."
+)
 
 
-def screen_samples(
-    inputs: Fields, signature: Signature, linearize: Callable[[Fields], System]
-) -> None:
-    """Refuse inputs whose extremes turn a definite operator indefinite, or the form non-finite."""
-    batches.check_finite(inputs)
-    median = batches.median(inputs)
-    typical = linearize(median)
-    if not np.isfinite(typical.jacobian.data).all():
-        return  # The solves that follow report it.
-    diagonal = typical.jacobian.diagonal()
-    signs = np.zeros(len(diagonal))
-    for part in typical.parts:
-        own = diagonal[part.dofs][typical.free[part.dofs]]
-        if (own > 0).all() or (own < 0).all():
-            signs[part.dofs] = np.sign(own.sum())
-    for name, values in inputs.items():
-        read = values[:, signature.support[name]]
-        for extreme in (read.min(), read.max()):
-            sample = values[(read == extreme).any(dim=1)][:1]
-            system = linearize(median | {name: sample})
-            if not np.isfinite(system.jacobian.data).all():
-                raise _no_solution(name, extreme, "makes the form NaN or infinite")
-            # The extreme may sit at one node, too little to show in a matrix entry, so try it
-            # everywhere. Convection changes signs harmlessly, but it is not symmetric.
-            system = linearize(median | {name: _spread(sample, extreme, signature, name)})
-            flipped = system.jacobian.diagonal() * signs < 0
-            if flipped.any() and system.row_factors is not None:
-                raise _no_solution(name, extreme, "reverses the sign of the operator")
+@dataclass
+class Screen:
+    """Looks at many samples through the batched forms, and solves only the suspicious ones.
+
+    Attributes:
+        discrete: The problem.
+        blocks: Its residual form for each unknown.
+        varying: Its unknowns and inputs.
+        start: Newton's first iterates for some inputs.
+        solve: The finite-element solutions for some inputs.
+    """
+
+    discrete: DiscreteProblem
+    blocks: dict[str, ufl.Form]
+    varying: dict[str, Coefficient]
+    start: Callable[[Fields], Fields]
+    solve: Callable[[Fields], Fields]
+
+    def check(self, inputs: Fields) -> None:
+        batches.check_finite(inputs)
+        for name in self.blocks:
+            self._check_ellipticity(name, inputs)
+        summaries = batches.concatenate(map(self._summarise, batches.chunks(inputs, CHUNK)))
+        if not summaries["finite"].all():
+            suspect = batches.select(inputs, ~summaries["finite"])
+            try:
+                self.solve(batches.select(suspect, [0]))
+            except SolveError as error:
+                raise InputError(
+                    f"The form is NaN or infinite for samples of {_ranges(list(inputs), suspect)}. "
+                    f"{REMEDY} If they are, give the unknown initial values where it is defined."
+                ) from error
+        if summaries["imbalance"].any():  # The solve refuses it unless it is negligible.
+            self.solve(batches.select(inputs, [int(summaries["imbalance"].argmax())]))
+
+    def _summarise(self, inputs: Fields) -> Fields:
+        """Whether each sample's residual is finite, and its largest net source on a null space."""
+        residual, signature = (
+            self.discrete.residual(self.start(inputs), inputs),
+            self.discrete.signature,
+        )
+        finite = signature.stack(residual).isfinite().all(dim=1)
+        imbalance = torch.zeros(len(finite), dtype=torch.float64)
+        for name, constraint in signature.constraints.items():
+            if constraint.gauge:
+                net = constraint.gauge.modes.matrix.T @ residual[name].numpy().T
+                imbalance += torch.from_numpy(abs(net).max(axis=0)).nan_to_num()
+        return {"finite": finite, "imbalance": imbalance}
+
+    def _check_ellipticity(self, name: str, inputs: Fields) -> None:
+        form = principal_part(self.blocks[name], self.varying[name])
+        if form is None or not (causes := self._inputs_of(form, inputs)):
+            return
+        leading = discretize(form, self.varying)
+        values = (leading(self.start(chunk) | chunk) for chunk in batches.chunks(inputs, CHUNK))
+        signs = torch.cat([_signs(rows) for rows in values])
+        if not (disputed := _disputed(signs)).any():
+            return
+        entry = signs[:, disputed.nonzero()[0, 0]]
+        pair = batches.select(inputs, [int(entry.argmin()), int(entry.argmax())])
+        if any(self.varying[unknown] in form.coefficients() for unknown in self.blocks):
+            # The coefficient depends on the state, and a first iterate need not be physical.
+            signs = _signs(leading(self.solve(pair) | pair))
+        if _disputed(signs).any():
+            raise InputError(
+                f"The coefficient of the highest derivative of '{name}' changes sign with "
+                f"{_ranges(causes, inputs)}, so some samples have no solution. {REMEDY}"
+            )
+
+    def _inputs_of(self, form: ufl.Form, inputs: Fields) -> list[str]:
+        read = {*form.coefficients(), *form.constants()}
+        return [name for name in inputs if self.varying[name] in read]
 
 
-def _spread(
-    sample: torch.Tensor, extreme: torch.Tensor, signature: Signature, name: str
-) -> torch.Tensor:
-    """``sample`` with ``extreme`` all over the component that has it."""
-    spread = sample.clone()
-    for part in signature.inputs[name].parts:
-        for dofs in part.dofs.T:
-            if (sample[0, dofs] == extreme).any():
-                spread[0, dofs] = extreme
-    return spread
+def _signs(values: Tensor) -> Tensor:
+    """The sign of each entry, or zero for what is only rounding in its row."""
+    values = values.nan_to_num(0, 0, 0)
+    significant = values.abs() > 1e-12 * values.abs().amax(dim=1, keepdim=True)
+    return (values.sign() * significant).to(torch.int8)
 
 
-def _no_solution(name: str, value: torch.Tensor, effect: str) -> InputError:
-    return InputError(
-        f"The input '{name}' reaches {value:.4g}, which {effect}, so some samples have no "
-        "solution. Keep it in range, with fx.LogNormalField or fx.BoundedField for a coefficient "
-        "that must be positive."
-    )
+def _disputed(signs: Tensor) -> Tensor:
+    """Which columns hold both signs."""
+    return (signs.amin(dim=0) < 0) & (signs.amax(dim=0) > 0)
+
+
+def _ranges(names: list[str], inputs: Fields) -> str:
+    return ", ".join(f"'{n}' ({inputs[n].min():.4g} to {inputs[n].max():.4g})" for n in names)

@@ -1,0 +1,80 @@
+"""The problems of four DOLFINx demos, written as their users would, and trained briefly."""
+
+import re
+from pathlib import Path
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+from ufl import avg, div, dot, dS, dx, grad, inner, jump
+
+import fxpils as fx
+
+
+def learned(problem, steps=80):
+    """The worst part's error after a short run, relative to the variation between samples."""
+    operator = fx.train(problem, steps=steps, test_samples=8, quiet=True)
+    return max(operator.metrics["error_over_variation"].values())
+
+
+def exterior(grid):
+    grid.topology.create_connectivity(1, 2)
+    return mesh.exterior_facet_indices(grid.topology)
+
+
+def test_poisson_with_neumann_data_as_the_porting_guide_has_it(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[1] / "docs" / "porting.md").read_text()
+    script = "\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:4])
+    script = script.replace("minutes=2", "steps=80, test_samples=8").replace("32, 16", "12, 6")
+    monkeypatch.chdir(tmp_path)
+    exec(script, names := {})
+    assert names["operator"].metrics["error_over_variation"]["u"] < 0.3
+    assert names["uh"].x.array.any()
+
+
+def test_stokes_in_a_cavity_with_a_preconditioning_form():
+    grid = mesh.create_unit_square(MPI.COMM_WORLD, 6, 6)
+    V, Q = (fem.functionspace(grid, e) for e in [("Lagrange", 2, (2,)), ("Lagrange", 1)])
+    (u, p), (v, q) = map(ufl.TrialFunction, (V, Q)), map(ufl.TestFunction, (V, Q))
+    lid = fem.Function(V)
+    top = mesh.locate_entities_boundary(grid, 1, lambda x: np.isclose(x[1], 1))
+    walls = np.setdiff1d(exterior(grid), top)
+    bcs = [
+        fem.dirichletbc(np.zeros(2), fem.locate_dofs_topological(V, 1, walls), V),
+        fem.dirichletbc(lid, fem.locate_dofs_topological(V, 1, top)),
+    ]
+    viscous = inner(grad(u), grad(v)) * dx
+    a = [[viscous, p * div(v) * dx], [div(u) * q * dx, None]]
+    L = [dot(fem.Constant(grid, (0.0, 0.0)), v) * dx, ufl.ZeroBaseForm((q,))]
+    inputs = {"lid": fx.Uniform(lid, (0.5, 0), (2, 0))}
+    P = [[viscous, None], [None, p * q * dx]]
+    assert learned(fx.LinearProblem(a, L, bcs=bcs, inputs=inputs, P=P)) < 0.5
+
+
+def test_cahn_hilliard_on_a_mixed_element():
+    grid = mesh.create_unit_square(MPI.COMM_WORLD, 8, 8)
+    linear = basix.ufl.element("Lagrange", "triangle", 1)
+    W = fem.functionspace(grid, basix.ufl.mixed_element([linear, linear]))
+    state, previous = fem.Function(W), fem.Function(W)
+    (c, mu), (c_old, mu_old), (q, v) = ufl.split(state), ufl.split(previous), ufl.TestFunctions(W)
+    c = ufl.variable(c)
+    well = ufl.diff(100 * c**2 * (1 - c) ** 2, c)
+    F = ((c - c_old) * q + 5e-6 * dot(grad(mu + mu_old), grad(q)) / 2) * dx
+    F += ((mu - well) * v - 1e-2 * dot(grad(c), grad(v))) * dx
+    inputs = {"old": fx.GaussianField(previous, length=0.2, mean=(0.63, 0), std=(0.02, 0))}
+    assert learned(fx.Problem(F, state, inputs=inputs, feedback={"old": "u"}, horizon=3)) < 0.5
+
+
+def test_the_biharmonic_equation_with_an_interior_penalty():
+    grid = mesh.create_unit_square(MPI.COMM_WORLD, 5, 5)
+    V = fem.functionspace(grid, ("Lagrange", 2))
+    u, v, f = ufl.TrialFunction(V), ufl.TestFunction(V), fem.Function(V)
+    n, h, rigidity = ufl.FacetNormal(grid), ufl.CellDiameter(grid), fem.Constant(grid, 1.0)
+    bend_u, bend_v, kink_u, kink_v = div(grad(u)), div(grad(v)), jump(grad(u), n), jump(grad(v), n)
+    edges = 8 / avg(h) * kink_u * kink_v - avg(bend_u) * kink_v - kink_u * avg(bend_v)
+    a = rigidity * bend_u * bend_v * dx + rigidity * edges * dS
+    bc = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, 1, exterior(grid)), V)
+    inputs = {"f": fx.SineSeries(f, modes=2), "rigidity": fx.Uniform(rigidity, 1, 2)}
+    assert learned(fx.LinearProblem(a, f * v * dx, bcs=[bc], inputs=inputs)) < 0.5

@@ -1,0 +1,301 @@
+"""Residuals, solves and functionals against DOLFINx's own."""
+
+import itertools
+
+import basix.ufl
+import numpy as np
+import pytest
+import torch
+import ufl
+from dolfinx import fem, mesh
+from dolfinx.fem import petsc
+from mpi4py import MPI
+from ufl import div, dot, ds, dx, grad, inner
+
+import fxpils as fx
+from fxpils.fem.spaces import values_of
+from fxpils.problems.stokes import stokes
+
+PREFIXES = (f"test_problem_{index}_" for index in itertools.count())
+DIRECT = {"ksp_type": "preonly", "pc_type": "lu", "pc_factor_mat_solver_type": "mumps"}
+
+
+def draw(problem, count=2):
+    return problem.sample(count, seed=0, dtype=torch.float64)
+
+
+def assign(distributions, inputs, index):
+    for name, distribution in distributions.items():
+        values_of(distribution.target)[:] = inputs[name][index].numpy()
+
+
+def newton_by_dolfinx(F, u, bcs):
+    options = DIRECT | {"snes_rtol": 1e-12, "snes_error_if_not_converged": True}
+    petsc.NonlinearProblem(
+        F, u, bcs=bcs, petsc_options=options, petsc_options_prefix=next(PREFIXES)
+    ).solve()
+    return u.x.array
+
+
+def taylor_hood(cells, cell_type=mesh.CellType.triangle):
+    grid = mesh.create_unit_square(MPI.COMM_SELF, cells, cells, cell_type)
+    V, Q = (fem.functionspace(grid, e) for e in [("Lagrange", 2, (2,)), ("Lagrange", 1)])
+    grid.topology.create_connectivity(1, 2)
+    return V, Q, fem.locate_dofs_topological(V, 1, mesh.exterior_facet_indices(grid.topology))
+
+
+def flow(V, Q, f, viscosity=1.0):
+    u, p = fem.Function(V, name="u"), fem.Function(Q, name="p")
+    v, q = ufl.TestFunction(V), ufl.TestFunction(Q)
+    momentum = (viscosity * inner(grad(u), grad(v)) - p * div(v) - dot(f, v)) * dx
+    return [momentum, -q * div(u) * dx], [u, p]
+
+
+@pytest.fixture
+def heated(square):
+    """A nonlinear problem with every kind of input, and overlapping Dirichlet conditions."""
+    s = square(3)
+    g, flux, robin = fem.Function(s.V), fem.Function(s.V), fem.Constant(s.mesh, 1.0)
+    s.F = (ufl.exp(s.k) * s.laplace + (s.u**3 - s.f) * s.v) * dx + (robin * s.u - flux) * s.v * ds
+    s.bcs = [
+        fem.dirichletbc(g, s.left),
+        fem.dirichletbc(0.7, np.union1d(s.left[:1], s.right[:2]), s.V),
+        fem.dirichletbc(s.c, s.right[1:], s.V),
+    ]
+    fields = {"k": s.k, "f": s.f, "g": g, "flux": flux}
+    s.inputs = {name: fx.GaussianField(f, length=0.5) for name, f in fields.items()}
+    s.inputs |= {"c": fx.Uniform(s.c, 1, 2), "robin": fx.Uniform(robin, 1, 2)}
+    s.problem = fx.Problem(s.F, s.u, s.bcs, s.inputs)
+    return s
+
+
+def test_the_obstacle_mesh_has_the_papers_size():
+    signature = stokes().signature
+    assert signature.size == 9031
+    assert sum(len(c.fixed) for c in signature.constraints.values()) == 568
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_residual_matches_assembly(heated, dtype, tolerance):
+    s, inputs = heated, heated.problem.sample(2, seed=0, dtype=dtype)
+    state = torch.rand(2, 16, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    residual = s.problem.residual({"u": state}, inputs)["u"]
+    assert residual.dtype == dtype
+    for index in range(2):
+        assign(s.inputs, inputs, index)
+        s.u.x.array[:] = state[index].numpy()
+        for bc in s.bcs:
+            bc.set(s.u.x.array)
+        expected = fem.assemble_vector(fem.form(s.F)).array
+        expected[np.union1d(s.left, s.right)] = 0
+        assert np.abs(residual[index].numpy() - expected).max() < tolerance * np.abs(expected).max()
+
+
+def test_residual_and_functional_pass_gradcheck(heated):
+    s, inputs = heated, draw(heated.problem)
+    functional = s.problem.functional(s.c * s.k * s.u**2 * dx + s.u * ds)
+
+    def both(u, *values):
+        fields = {"u": u}, dict(zip(inputs, values, strict=True))
+        return s.problem.residual(*fields)["u"], functional(*fields)
+
+    leaves = [x.clone().requires_grad_() for x in (inputs["f"], *inputs.values())]
+    assert torch.autograd.gradcheck(both, leaves, fast_mode=True)
+
+
+def test_solve_and_functional_match_dolfinx(heated):
+    s, inputs = heated, draw(heated.problem)
+    quantity = s.c * s.k * s.u**2 * dx + s.u * ds
+    solution = s.problem.solve(inputs)
+    values = s.problem.functional(quantity)(solution, inputs)
+    for index in range(2):
+        assign(s.inputs, inputs, index)
+        assert np.allclose(solution["u"][index], newton_by_dolfinx(s.F, s.u, s.bcs), atol=1e-8)
+        assert values[index].item() == pytest.approx(fem.assemble_scalar(fem.form(quantity)))
+
+
+def test_the_users_objects_keep_their_values(heated):
+    s = heated
+    targets = [values_of(x) for x in (s.u, *(d.target for d in s.inputs.values()))]
+    for values in targets:
+        values[:] = 0.25
+    problem = fx.Problem(s.F, s.u, s.bcs, s.inputs)
+    inputs, guess = draw(problem), {"u": torch.zeros(2, 16, dtype=torch.float64)}
+    problem.solve(inputs, guess)
+    assert problem.scales
+    assert all((values == 0.25).all() for values in targets)
+    assert not guess["u"].any()
+
+
+def test_conditions_on_a_subspace_and_a_component_of_a_mixed_element():
+    V, Q, _ = taylor_hood(3)
+    W = fem.functionspace(V.mesh, basix.ufl.mixed_element([V.ufl_element(), Q.ufl_element()]))
+    (u, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
+    a = (inner(grad(u), grad(v)) - p * div(v) - q * div(u)) * dx
+    L = dot(fem.Constant(V.mesh, (0.0, -1.0)), v) * dx
+    inlet, suction = fem.Function(W.sub(0).collapse()[0]), fem.Constant(V.mesh, 0.0)
+    left, floor = (mesh.locate_entities(V.mesh, 1, lambda x, i=i: x[i] < 1e-9) for i in (0, 1))
+    at_inlet = fem.locate_dofs_topological((W.sub(0), inlet.function_space), 1, left)
+    upward = W.sub(0).sub(1)
+    bcs = [
+        fem.dirichletbc(inlet, at_inlet, W.sub(0)),
+        fem.dirichletbc(suction, fem.locate_dofs_topological(upward, 1, floor), upward),
+    ]
+    varying = {"inlet": fx.GaussianField(inlet, length=0.5), "suction": fx.Uniform(suction, 1, 2)}
+    problem = fx.LinearProblem(a, L, bcs=bcs, inputs=varying)
+    inputs = draw(problem, 1)
+    solution = problem.solve(inputs)["u"][0]
+    assign(varying, inputs, 0)
+    expected = petsc.LinearProblem(
+        a, L, bcs=bcs, petsc_options=DIRECT, petsc_options_prefix=next(PREFIXES)
+    ).solve()
+    assert np.allclose(solution, expected.x.array, atol=1e-8)
+    assert set(problem.scales) == {"inlet", "suction", "u[0]", "u[1]"}
+
+
+@pytest.mark.parametrize("style", ["none", "zero", "mixed space", "mixed space residual"])
+def test_every_way_to_write_blocks_gives_one_solution(style):
+    V, Q, walls = taylor_hood(3)
+    f, nu = fem.Function(V), fem.Constant(V.mesh, 1.0)
+    varying = {"f": fx.SineSeries(f, modes=2), "nu": fx.Uniform(nu, 1, 2)}
+    options = {"bcs": [fem.dirichletbc(np.zeros(2), walls, V)], "inputs": varying}
+    reference = fx.Problem(*flow(V, Q, f, nu), **options)
+    (u, p), (v, q) = map(ufl.TrialFunction, (V, Q)), map(ufl.TestFunction, (V, Q))
+    if "mixed" in style:
+        W = ufl.MixedFunctionSpace(V, Q)
+        (u, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
+    if "residual" in style:
+        u, p = reference.unknowns.values()
+    A, Bt, B, L = (
+        nu * inner(grad(u), grad(v)) * dx,
+        -p * div(v) * dx,
+        -q * div(u) * dx,
+        dot(f, v) * dx,
+    )
+    if style == "none":
+        problem = fx.LinearProblem([[A, Bt], [B, None]], [L, None], **options)
+    elif style == "zero":
+        a = [[A, Bt], [B, ufl.ZeroBaseForm((q, p))]]
+        problem = fx.LinearProblem(a, [L, ufl.ZeroBaseForm((q,))], **options)
+    elif style == "mixed space":
+        problem = fx.LinearProblem(A + Bt + B, L, **options)
+    else:
+        problem = fx.Problem(A + Bt + B - L, [u, p], **options)
+    inputs = draw(problem)
+    pairs = zip(problem.solve(inputs).values(), reference.solve(inputs).values(), strict=True)
+    assert all(torch.allclose(ours, theirs, atol=1e-10) for ours, theirs in pairs)
+    assert len(problem.scales) == 4
+
+
+def test_taylor_hood_converges_at_its_rates():
+    errors = []
+    for cells in (8, 16):
+        V, Q, walls = taylor_hood(cells)
+        x, y = ufl.pi * ufl.SpatialCoordinate(V.mesh)
+        sx, cx, sy, cy = ufl.sin(x), ufl.cos(x), ufl.sin(y), ufl.cos(y)
+        velocity, pressure = ufl.as_vector([sx**2 * sy * cy, -(sy**2) * sx * cx]), 20 * cx * cy
+        c = fem.Constant(V.mesh, 1.0)
+        F, (u, p) = flow(V, Q, c * (grad(pressure) - div(grad(velocity))))
+        bcs = [fem.dirichletbc(np.zeros(2), walls, V)]
+        problem = fx.Problem(F, [u, p], bcs, {"c": fx.Uniform(c, 1, 2)})
+        inputs = {"c": np.ones((1, 1))}
+        solution = problem.solve(inputs)
+        squares = [inner(e, e) * dx(degree=6) for e in (u - velocity, p - pressure)]
+        errors.append([problem.functional(e)(solution, inputs).item() ** 0.5 for e in squares])
+    velocity_rate, pressure_rate = np.log2(np.divide(*errors))
+    assert 2.8 < velocity_rate < 4.1
+    assert 1.8 < pressure_rate < 2.4
+
+
+@pytest.mark.parametrize("cell_type", [mesh.CellType.triangle, mesh.CellType.quadrilateral])
+def test_an_enclosed_pressure_is_gauged_far_from_the_origin(cell_type):
+    V, Q, walls = taylor_hood(4, cell_type)
+    points = V.mesh.geometry.x[:, :2]
+    points[:] = 5000 + 1e-3 * (points + 0.05 * np.sin(5 * points[:, ::-1]))
+    f = fem.Function(V)
+    F, (u, p) = flow(V, Q, f)
+    bcs = [fem.dirichletbc(np.zeros(2), walls, V)]
+    problem = fx.Problem(F, [u, p], bcs, {"f": fx.Uniform(f, 1, 2)})
+    inputs = draw(problem, 1)
+    pressure = problem.solve(inputs)["p"][0].numpy()
+    hydrostatic = (Q.tabulate_dof_coordinates()[:, :2] - 5000) @ inputs["f"][0, :2].numpy()
+    assert np.ptp(pressure - hydrostatic) < 1e-5 * np.ptp(hydrostatic)
+    assert abs(pressure.mean()) < 0.05 * np.ptp(pressure)
+
+
+def test_each_disconnected_piece_has_its_own_constant():
+    points = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]])
+    cells, element = (
+        np.array([[0, 1, 2], [1, 2, 3]]),
+        basix.ufl.element("P", "triangle", 1, shape=(2,)),
+    )
+    grid = mesh.create_mesh(
+        MPI.COMM_SELF,
+        np.vstack([cells, cells + 4]),
+        ufl.Mesh(element),
+        np.vstack([points, points + 2]),
+    )
+    V = fem.functionspace(grid, ("Lagrange", 1))
+    u, v, c = fem.Function(V), ufl.TestFunction(V), fem.Constant(grid, 1.0)
+    F = dot(grad(u), grad(v)) * dx - c * ufl.FacetNormal(grid)[0] * v * ds
+    problem = fx.Problem(F, u, inputs={"c": fx.Uniform(c, 1, 2)})
+    expected = 2 * (V.tabulate_dof_coordinates()[:, 0] % 2 - 0.5)
+    assert np.allclose(problem.solve({"c": [[2.0]]})["u"][0], expected)
+
+
+@pytest.mark.parametrize("rates", [[1e-7], [0.0, 1.0]])
+def test_a_weak_or_occasional_reaction_is_no_null_space(square, rates):
+    s = square()
+    inputs = {"c": fx.Sampled(s.c, lambda count, rng: np.resize(rates, (count, 1)))}
+    problem = fx.Problem((s.laplace + s.c * (s.u - 3) * s.v) * dx, s.u, inputs=inputs)
+    assert np.allclose(problem.solve({"c": [rates[-1:]]})["u"], 3, rtol=1e-4)
+
+
+def test_fields_that_are_all_zero_get_usable_scales(square):
+    s = square()
+    problem = fx.Problem((s.laplace - s.f * s.v) * dx, s.u, [s.wall], {"f": fx.Uniform(s.f, 0, 0)})
+    assert not problem.solve(draw(problem), {"u": np.ones((1, 49))})["u"].abs().max() > 1e-12
+    assert all(0 < scale.scale[0] < np.inf for scale in problem.scales.values())
+
+
+def assert_solves(problem, inputs):
+    """The batched residual, which shares no code with Newton's, vanishes at the solution."""
+    solution = problem.solve(inputs)
+    nearby = {name: 1.01 * values for name, values in solution.items()}
+    at, beside = (problem.signature.stack(problem.residual(x, inputs)) for x in (solution, nearby))
+    assert (at.norm(dim=1) < 1e-5 * beside.norm(dim=1)).all()
+
+
+def test_newton_reaches_a_fast_cavity_flow_from_rest():
+    V, Q, walls = taylor_hood(12)
+    nu = fem.Constant(V.mesh, 1.0)
+    F, (u, p) = flow(V, Q, fem.Function(V), nu)
+    F[0] += dot(grad(u) * u, ufl.TestFunction(V)) * dx
+    lid = fem.locate_dofs_geometrical(V, lambda x: x[1] > 1 - 1e-9)
+    bcs = [fem.dirichletbc(np.array([1.0, 0]), lid, V)]
+    bcs += [fem.dirichletbc(np.zeros(2), np.setdiff1d(walls, lid), V)]
+    problem = fx.Problem(F, [u, p], bcs, {"nu": fx.Uniform(nu, 0.1, 1)})
+    assert_solves(problem, {"nu": [[1 / 400], [1 / 1000]]})
+
+
+def test_newton_solves_the_p_laplacian_from_zero(square):
+    s = square(12)
+    p = fem.Constant(s.mesh, 3.0)
+    F = (dot(grad(s.u), grad(s.u)) ** (p / 2 - 1) * s.laplace - s.c * s.v) * dx
+    problem = fx.Problem(F, s.u, [s.wall], {"p": fx.Uniform(p, 2.5, 4), "c": fx.Uniform(s.c, 1, 2)})
+    assert_solves(problem, {"p": [[3.0], [4.0], [4.0], [1.7]], "c": [[1.0], [1e-3], [1e3], [1.0]]})
+    assert problem.scales["u"].scale > 0
+
+
+def test_newton_squeezes_a_hyperelastic_block_by_more_than_a_cell(square):
+    s = square()
+    V = fem.functionspace(s.mesh, ("Lagrange", 1, (2,)))
+    u, shift = fem.Function(V), fem.Constant(s.mesh, (0.0, 0.0))
+    F = ufl.Identity(2) + grad(u)
+    volume = ufl.ln(ufl.det(F))
+    energy = s.c * (inner(F, F) / 2 - volume + volume**2) * dx
+    bcs = [fem.dirichletbc(np.zeros(2), s.left, V), fem.dirichletbc(shift, s.right, V)]
+    inputs = {"shift": fx.Uniform(shift, -0.3, 0.3), "c": fx.Uniform(s.c, 1, 2)}
+    problem = fx.Problem(ufl.derivative(energy, u, ufl.TestFunction(V)), u, bcs, inputs)
+    assert_solves(problem, {"shift": [[-0.3, 0.2], [1.0, 0.5]], "c": [[1.0]]})
+    assert problem.scales["u"].scale[0] > 0
