@@ -149,6 +149,14 @@ def test_default_network_repeats_exactly(problem):
     assert torch.equal(first, second)
 
 
+def test_replayed_cycle_trains_like_petscs(problem):
+    losses = [
+        train(problem, preconditioner="gamg", optimizer="adam", replay=replay).metrics["final_loss"]
+        for replay in (False, True)
+    ]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
 def test_time_budget_ends_the_run(problem):
     metrics = train(problem, steps=None, minutes=0.002).metrics
     assert metrics["train_seconds"] >= 0.12 and metrics["steps"] >= 1

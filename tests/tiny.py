@@ -1,5 +1,7 @@
 """Problems and networks that train in a moment. As a script, it has the shared command line."""
 
+import itertools
+
 import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
@@ -9,7 +11,12 @@ import fxpils as fx
 
 def diffusion(cells=6, source=1.0, nonlinear=False, transient=False):
     """Diffusion with a random load, or a time step of it from a random state."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    return on_mesh(
+        mesh.create_unit_square(MPI.COMM_SELF, cells, cells), source, nonlinear, transient
+    )
+
+
+def on_mesh(square, source=1.0, nonlinear=False, transient=False):
     V = fem.functionspace(square, ("Lagrange", 1))
     u, f, v = fem.Function(V, name="u"), fem.Function(V), ufl.TestFunction(V)
     square.topology.create_connectivity(1, 2)
@@ -34,6 +41,18 @@ def network(problem):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return fx.LatticeNet(problem, shape=(4, 4), width=8, depth=1, rank=4)
+
+
+def at_step(model, step, action):
+    """The model, which calls ``action`` in its ``step``-th training step."""
+    steps = itertools.count(1)
+
+    def hook(module, inputs):
+        if module.training and next(steps) == step:
+            action()
+
+    model.register_forward_pre_hook(hook)
+    return model
 
 
 if __name__ == "__main__":

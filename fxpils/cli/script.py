@@ -1,7 +1,6 @@
 """The command line of a training script."""
 
 import dataclasses
-import functools
 import inspect
 import itertools
 import re
@@ -72,10 +71,11 @@ def _parse(make_problem: Callable[..., Any], args: Sequence[str] | None) -> tupl
         return keywords
 
     # With the function's signature, tyro offers its keywords but leaves calling it to us.
-    functools.update_wrapper(collect, make_problem)
+    vars(collect)["__signature__"], collect.__doc__ = own, inspect.getdoc(make_problem)
+    collect.__annotations__ = {name: _flag_type(p) for name, p in own.parameters.items()}
     problem = Annotated[dict, tyro.conf.arg(name="problem", prefix_name=False, constructor=collect)]
     training = Annotated[Flags, tyro.conf.arg(name="training", prefix_name=False)]
-    summary = (inspect.getdoc(make_problem) or "").split("\n\n")[0]
+    summary = (collect.__doc__ or "").split("\n\n")[0]
     return tyro.cli(
         tuple[problem, training],
         args=args,
@@ -83,6 +83,15 @@ def _parse(make_problem: Callable[..., Any], args: Sequence[str] | None) -> tupl
         console_outputs=world().rank == 0,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes),
     )
+
+
+def _flag_type(parameter: inspect.Parameter) -> Any:
+    """Its annotation, or else its default's type. With neither, a flag is a number or text."""
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    if parameter.default is parameter.empty or parameter.default is None:
+        return int | float | str | None
+    return Any
 
 
 def _default_folder(make_problem: Callable[..., Any], flags: Flags) -> Path:

@@ -27,9 +27,10 @@ class SharedOptimizer:
         self._divided = ranks.size > 1 and hasattr(optimizer, "step_group")
         groups = optimizer.param_groups
         self._parameters = [p for group in groups for p in group["params"]]
-        shares = _divide(groups, ranks.size) if self._divided else [groups] * ranks.size
-        self._groups = shares[ranks.rank]
-        self._owned = [[p for group in share for p in group["params"]] for share in shares]
+        everything = [list(range(len(groups)))] * ranks.size
+        shares = _divide([_cost(g) for g in groups], ranks.size) if self._divided else everything
+        self._groups = shares[ranks.rank]  # Positions, since loading a state makes new groups.
+        self._owned = [[p for i in share for p in groups[i]["params"]] for share in shares]
 
     def sum_gradients(self) -> bool:
         """Whether the sum is finite."""
@@ -50,8 +51,8 @@ class SharedOptimizer:
         if not self._divided:
             self.optimizer.step()
             return
-        for group in self._groups:
-            self.optimizer.step_group(group)
+        for index in self._groups:
+            self.optimizer.step_group(self.optimizer.param_groups[index])
         weights = [parameter for share in self._owned for parameter in share]
         counts = [sum(_real(p).numel() for p in share) for share in self._owned]
         flat = _flatten(weights).cpu()
@@ -82,11 +83,11 @@ def on_cpu(tree: Any) -> Any:
     return tree.cpu() if isinstance(tree, Tensor) else tree
 
 
-def _divide(groups: list[dict], count: int) -> list[list[dict]]:
+def _divide(costs: list[float], count: int) -> list[list[int]]:
     """The costliest group goes first, each to the rank with the least work so far."""
-    shares: list[list[dict]] = [[] for _ in range(count)]
-    for group in sorted(groups, key=_cost, reverse=True):
-        min(shares, key=lambda share: sum(map(_cost, share))).append(group)
+    shares: list[list[int]] = [[] for _ in range(count)]
+    for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
+        min(shares, key=lambda share: sum(costs[i] for i in share)).append(index)
     return shares
 
 

@@ -59,7 +59,7 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
                     failures.append(str(error))
                 else:
                     yield case
-                advance(done / len(mine), f"of {count} finite-element solutions")
+                advance(done / len(mine), f"{count} samples against finite-element solves")
 
     evaluation = evaluate(trainer.operator, cases(), ranks) if count else None
     metrics = evaluation.metrics() if evaluation else {}

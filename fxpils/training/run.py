@@ -87,7 +87,8 @@ def _trainer(
         )
     torch.default_generator.manual_seed(int(settings.seed))
     operator = _operator(problem, model)
-    loss = select_loss(problem, settings.loss, settings.preconditioner, settings.schur_weight)
+    choice = (settings.loss, settings.preconditioner, settings.schur_weight)
+    loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
     if device.type == "cpu":
         check_training_memory(problem, operator.cpu(), loss, -(-settings.batch // ranks.size))
     return Trainer(problem, operator.to(device), loss.to(device), settings, ranks)

@@ -32,9 +32,9 @@ class Settings:
     checkpoint_seconds: float = 30.0
     """The training time between checkpoints."""
     loss: str = "auto"
-    """auto, preconditioned (L² norm), euclidean, weighted (dual norm) or plain."""
+    """auto, preconditioned (L² norm), euclidean, weighted (dual norm), plain or supervised."""
     preconditioner: str = "auto"
-    """auto, gamg, hypre, lu, none, or PETSc options as in --preconditioner='-pc_type icc'."""
+    """auto, gamg, hypre, gmg, lu, none, or PETSc options: --preconditioner='-pc_type icc'."""
     schur_weight: float = 8.0
     """The weight of a saddle point's constraint in the block norm."""
     batch: int = 8
@@ -47,6 +47,8 @@ class Settings:
     """The optimiser."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N. auto takes a GPU for each rank if there is one."""
+    replay: bool = False
+    """Apply multigrid cycles as torch's sparse products, not through PETSc. A GPU always does."""
     test_samples: int = 256
     """The number of unseen samples to test against finite-element solves; 0 skips the test."""
     quiet: bool = False

@@ -1,0 +1,165 @@
+"""Runs that are stopped, killed, short of disk space or in each other's way."""
+
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import ufl
+from dolfinx import fem, jit
+
+import fxpils as fx
+from fxpils.fem.assembly import compile_form
+from fxpils.training.checkpoint import FORMAT
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
+
+
+@pytest.fixture(scope="module")
+def problem():
+    return tiny.diffusion()
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("fxpils.training.folder.RunFolder.save_curve", lambda *_: None)
+
+
+def train(problem, out, model=None, **options):
+    options = {"steps": 6, "test_samples": 0, "quiet": True, "device": "cpu"} | options
+    return fx.train(problem, model or tiny.network(problem), out=out, **options)
+
+
+def stop(problem, out, step, model=None, number=signal.SIGTERM, **options):
+    model = tiny.at_step(model or tiny.network(problem), step, lambda: signal.raise_signal(number))
+    with pytest.raises(KeyboardInterrupt, match="unfinished") as caught:
+        train(problem, out, model, **options)
+    return caught.value.operator
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_signal_saves_a_marked_operator_and_the_run_resumes(problem, tmp_path, number):
+    handler = signal.getsignal(number)
+    stopped = stop(problem, tmp_path, 3, number=number, training_samples=10)
+    assert signal.getsignal(number) == handler
+    with pytest.warns(UserWarning, match="unfinished.*50%"):
+        assert_identical(fx.load(tmp_path), stopped)
+    train(problem, tmp_path, resume=True, training_samples=10)
+    assert "warning" not in fx.load(tmp_path).metrics
+    assert_identical(fx.load(tmp_path), train(problem, None, training_samples=10))
+
+
+def test_resume_in_the_middle_of_a_recovery_with_dropout(problem, tmp_path):
+    def network(spoiled_at):
+        model = tiny.network(problem)
+        model.encoder.lift_fields = torch.nn.Sequential(
+            torch.nn.Dropout(), model.encoder.lift_fields
+        )
+        return tiny.at_step(model, spoiled_at, lambda: model.decoders[0].head.bias.data.add_(1e5))
+
+    whole = train(problem, None, network(53), steps=60)
+    stop(problem, tmp_path, 54, network(53), steps=60)
+    resumed = train(problem, tmp_path, network(None), steps=60, resume=True)
+    assert whole.metrics["recoveries"] == resumed.metrics["recoveries"] == 1
+    assert_identical(whole, resumed)
+
+
+def test_timed_run_uses_only_its_remaining_time(problem, tmp_path):
+    stop(problem, tmp_path, 1, steps=None, minutes=10)
+    content = FORMAT.read(tmp_path / "checkpoint.h5")
+    content["state"]["seconds"] = 600 - 1e-6
+    FORMAT.write(tmp_path / "checkpoint.h5", content)
+    assert train(problem, tmp_path, steps=None, minutes=10, resume=True).metrics["steps"] == 2
+
+
+def test_kills_resume_to_the_uninterrupted_result():
+    script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
+    command = [sys.executable, script, "--kills", "2", "--steps", "40"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "2 of 2 match" in result.stdout, result.stderr
+
+
+def test_different_problem_or_settings_are_refused(problem, tmp_path):
+    stop(problem, tmp_path, 2)
+    before = contents(tmp_path)
+    for other, options, words in [
+        (tiny.diffusion(source=1.001), {}, "form"),
+        (tiny.diffusion(cells=5), {}, "size of each field"),
+        (problem, {"seed": 1}, "seed was 0, not 1"),
+    ]:
+        with pytest.raises(fx.InputError, match=f"different problem.*{words}"):
+            train(other, tmp_path, resume=True, **options)
+    assert contents(tmp_path) == before
+
+
+def test_damaged_checkpoint_is_refused(problem, tmp_path):
+    (tmp_path / "checkpoint.h5").write_bytes(b"nonsense")
+    with pytest.raises(fx.InputError, match="damaged"):
+        train(problem, tmp_path, resume=True)
+
+
+def test_earlier_run_stays_whole_until_it_is_replaced(problem, tmp_path):
+    train(problem, tmp_path)
+    (tmp_path / "prediction.png").write_text("of the earlier run")
+    (tmp_path / "notes.txt").write_text("the user's")
+    before = contents(tmp_path)
+    with pytest.raises(fx.InputError, match="earlier run"):
+        train(problem, tmp_path, seed=1)
+    stop(problem, tmp_path, 2, seed=1, overwrite=True)
+    assert contents(tmp_path) == before
+    train(problem, tmp_path, seed=1, resume=True)
+    assert_identical(fx.load(tmp_path), train(problem, None, seed=1))
+    names = {path.name for path in tmp_path.glob("[!.]*")}
+    assert names == {"operator.h5", "checkpoint.h5", "metrics.json", "notes.txt"}
+
+
+def test_two_runs_cannot_share_a_folder(problem, tmp_path):
+    def second():
+        with pytest.raises(fx.InputError, match="Another run is writing") as caught:
+            train(problem, tmp_path, overwrite=True)
+        refusals.append(caught)
+
+    refusals = []
+    train(problem, tmp_path, tiny.at_step(tiny.network(problem), 2, second))
+    assert len(refusals) == 1
+
+
+def test_full_disk_keeps_the_last_good_checkpoint(problem, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    full = (20_000, limits[1])
+    model = tiny.network(problem)
+    tiny.at_step(model, 3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, full))
+    try:
+        with pytest.warns(UserWarning, match="checkpoint is kept"), pytest.raises(OSError):
+            train(problem, tmp_path, model, steps=4, checkpoint_seconds=1e-9)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(FORMAT.read(tmp_path / "checkpoint.h5")["state"]["losses"]) == 2
+    assert_identical(train(problem, tmp_path, steps=4, resume=True), train(problem, None, steps=4))
+
+
+def test_form_compiles_after_a_job_was_killed_while_compiling_it(problem, tmp_path, monkeypatch):
+    options = jit.get_options
+    monkeypatch.setattr(jit, "get_options", lambda o=None: options(o or {"cache_dir": tmp_path}))
+    area = 1 * ufl.dx(problem.unknowns["u"].function_space.mesh)
+
+    def killed(*args, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("cffi.FFI.compile", killed)
+        compile_form(area)
+    assert list(tmp_path.rglob("*.c")) and not list(tmp_path.rglob("*.cached"))
+    assert fem.assemble_scalar(compile_form(area)) == pytest.approx(1)
