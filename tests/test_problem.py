@@ -299,3 +299,15 @@ def test_newton_squeezes_a_hyperelastic_block_by_more_than_a_cell(square):
     problem = fx.Problem(ufl.derivative(energy, u, ufl.TestFunction(V)), u, bcs, inputs)
     assert_solves(problem, {"shift": [[-0.3, 0.2], [1.0, 0.5]], "c": [[1.0]]})
     assert problem.scales["u"].scale[0] > 0
+
+
+def test_a_rod_with_a_varying_modulus():
+    rod = mesh.create_unit_interval(MPI.COMM_SELF, 8)
+    V = fem.functionspace(rod, ("Lagrange", 1))
+    u, v, k = fem.Function(V), ufl.TestFunction(V), fem.Constant(rod, 1.0)
+    ends = fem.locate_dofs_geometrical(V, lambda x: np.isclose(abs(x[0] - 0.5), 0.5))
+    F = (k * u.dx(0) * v.dx(0) - v) * dx
+    problem = fx.Problem(F, u, [fem.dirichletbc(0.0, ends, V)], {"k": fx.Uniform(k, 1, 2)})
+    x = V.tabulate_dof_coordinates()[:, 0]
+    assert np.allclose(problem.solve({"k": [[2.0]]})["u"][0], x * (1 - x) / 4)
+    assert 1 / 16 < problem.scales["u"].high[0] < 1 / 8

@@ -126,7 +126,7 @@ def components(
     if element.is_mixed:
         parts = list(range(space.num_sub_spaces))
         return [pair for i in parts for pair in components(space.sub(i), f"{name}[{i}]")]
-    if element.sub_elements:
+    if element.reference_value_size > 1:  # DOLFINx gives a vector of length one no sub-spaces.
         scalar = scalar_element(element, name)
         # A symmetric tensor counts all of its entries, but refers to the first few only.
         parts = [i % element.block_size for i in range(element.reference_value_size)]
