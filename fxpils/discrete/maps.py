@@ -53,23 +53,33 @@ class BlockDiagonal(Composite):
     blocks: list[tuple[Table, LinearMap]]
 
     def run(self, x: Tensor, transpose: bool) -> Tensor:
-        y = torch.empty_like(x)
+        # With the batch innermost, as sparse products leave it, these copies move whole rows.
+        columns = x.T.contiguous()
+        y = torch.empty_like(columns)
         for table, linear_map in self.blocks:
             dofs = table.like(x)
-            y.index_copy_(1, dofs, _apply(linear_map, x.index_select(1, dofs), transpose))
-        return y
+            y.index_put_((dofs,), _apply(linear_map, columns.index_select(0, dofs).T, transpose).T)
+        return y.T
 
 
 @dataclass(eq=False)
 class Gauged(Composite):
-    """An inverse of a singular matrix: it ignores what no solution explains, and has zero mean."""
+    """An inverse of a singular matrix: it ignores what no solution explains, and has zero mean.
+
+    Attributes:
+        amplifies: Whether ``inverse`` may blow up the null space, and float32's rounding with it.
+    """
 
     inverse: LinearMap
     gauge: Gauge
+    amplifies: bool = True
 
     def run(self, x: Tensor, transpose: bool) -> Tensor:
-        # A nearly singular inverse would amplify the rounding of float32.
-        residual, modes, means = x.double(), self.gauge.modes, self.gauge.means
+        residual, modes, means = (
+            x.double() if self.amplifies else x,
+            self.gauge.modes,
+            self.gauge.means,
+        )
         compatible = residual - means.apply_transpose(modes.apply_transpose(residual))
         return self.gauge.remove(_apply(self.inverse, compatible, transpose)).to(x.dtype)
 

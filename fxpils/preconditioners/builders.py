@@ -78,8 +78,11 @@ def _blocks(blocks: list[tuple[np.ndarray, LinearMap]]) -> LinearMap:
     return BlockDiagonal([(Table(dofs), linear_map) for dofs, linear_map in blocks])
 
 
-def _gauged(linear_map: LinearMap, system: System) -> LinearMap:
-    return Gauged(linear_map, system.gauge) if system.gauge else linear_map
+def _gauged(linear_map: LinearMap, system: System, inverted: np.ndarray | slice) -> LinearMap:
+    """``linear_map``, which inverts the Jacobian on the dofs ``inverted``, with the gauge."""
+    if not system.gauge:
+        return linear_map
+    return Gauged(linear_map, system.gauge, system.gauge.modes.matrix[inverted].nnz > 0)
 
 
 def _scaled(linear_map: LinearMap, before: np.ndarray, after: np.ndarray) -> LinearMap:
@@ -98,7 +101,7 @@ def approximate_inverse(system: System, method: Method, symmetric: bool) -> Prec
     bridge = _bridge(
         balanced(matrix, units), stiffness / units, method, symmetric, system.parts, system.free
     )
-    solver = _gauged(_scaled(bridge, units**-0.5, units**-0.5), system)
+    solver = _gauged(_scaled(bridge, units**-0.5, units**-0.5), system, slice(None))
 
     def norm() -> LinearMap | None:
         definite = symmetric and bridge.symmetric and is_definite(solver, matrix)
@@ -196,7 +199,7 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
     return Preconditioner(
         f"block norm ({method.name} and a Schur diagonal)",
         None,
-        lambda: _scaled(_gauged(norm, system), factors, factors),
+        lambda: _scaled(_gauged(norm, system, np.flatnonzero(reciprocal)), factors, factors),
         contraction,
         spread(schur),
     )

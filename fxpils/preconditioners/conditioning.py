@@ -48,21 +48,26 @@ def condition_number(system: System, inverse: LinearMap | None, norm: LinearMap 
 
     def solve(x: Tensor) -> Tensor:
         right = project(torch.from_numpy(exact.correction(x[0].numpy(), transpose=True))[None])
-        return torch.from_numpy(exact.correction(_solve(weigh, right)[0].numpy()))[None]
+        residual = _solve(lambda r: weigh(project(r)), right, system.stiffness if norm else None)
+        return torch.from_numpy(exact.correction(project(residual)[0].numpy()))[None]
 
     return float(sizes.max() * extremes(solve, 12).max())
 
 
-def _solve(apply: Map, right: Tensor) -> Tensor:
-    """Conjugate gradients, for one row."""
-    shape = (right.shape[1],) * 2
+def _solve(apply: Map, right: Tensor, scaling: np.ndarray | None = None) -> Tensor:
+    """Conjugate gradients for one row, with ``scaling`` as a diagonal preconditioner."""
+    units = torch.from_numpy(np.ones(right.shape[1]) if scaling is None else np.sqrt(scaling))
     operator = sla.LinearOperator(
-        shape, lambda x: apply(torch.tensor(x)[None])[0].numpy(), dtype=float
+        (len(units), len(units)),
+        lambda x: (units * apply(units * torch.tensor(x)[None]))[0].numpy(),
+        dtype=float,
     )
-    solution, unfinished = sla.cg(operator, right[0].numpy(), rtol=1e-6, maxiter=MOST_STEPS)
+    solution, unfinished = sla.cg(
+        operator, (units * right)[0].numpy(), rtol=1e-4, maxiter=MOST_STEPS
+    )
     if unfinished:
         raise SolveError(
             f"The loss is too ill-conditioned to measure in {MOST_STEPS:,} steps of conjugate "
             "gradients. Use a stronger preconditioner, or measure on a coarser mesh."
         )
-    return torch.from_numpy(solution)[None]
+    return units * torch.from_numpy(solution)[None]

@@ -5,11 +5,12 @@ import scipy.sparse as sp
 from petsc4py import PETSc
 
 from fxpils.discrete.linear import LinearMap, SparseMap, Table
+from fxpils.discrete.maps import Chain
 from fxpils.errors import InputError
 from fxpils.preconditioners.petsc import PetscMap
 from fxpils.preconditioners.portable import Cycle, Direct, Level
 
-LARGEST_COARSE_LEVEL = 2000  # Its inverse is held as a full matrix.
+LARGEST_COARSE_LEVEL = 2000  # Its inverse is held as full matrices.
 
 
 def extract(bridge: PetscMap, portable: bool) -> LinearMap:
@@ -40,7 +41,10 @@ def _cycle(pc: PETSc.PC) -> Cycle | None:
     if size > LARGEST_COARSE_LEVEL or not jacobi:
         return None
     levels = [_level(pc.getMGSmoother(n), pc.getMGInterpolation(n)) for n in numbers]
-    return Cycle(levels, SparseMap(np.stack([_solve(coarse, e) for e in np.eye(size)], axis=1)))
+    # In this basis a null space's huge inverse stays in one column, and swamps no other.
+    basis = np.linalg.svd(_matrix(coarse.getOperators()[0]).toarray())[0].T
+    responses = np.stack([_solve(coarse, vector) for vector in basis], axis=1)
+    return Cycle(levels, Chain([SparseMap(basis), SparseMap(responses)]))
 
 
 def _level(smoother: PETSc.KSP, prolongation: PETSc.Mat) -> Level:

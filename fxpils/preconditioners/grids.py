@@ -42,7 +42,8 @@ def find_grid(part: Part) -> tuple[list[np.ndarray], np.ndarray]:
 def prolongations(parts: list[Part], free: np.ndarray) -> list[sp.csr_array]:
     """Multilinear interpolation between free dofs, finest first, for the parts side by side."""
     grids = [find_grid(part) for part in parts]
-    fine, found = np.concatenate([dofs.ravel() for _, dofs in grids]), []
+    fine = np.concatenate([dofs.ravel() for _, dofs in grids])
+    found: list[sp.csr_array] = []
     while True:
         grids, blocks = map(list, zip(*(_coarsen(*grid) for grid in grids), strict=True))
         coarse = np.concatenate([dofs.ravel() for _, dofs in grids])

@@ -33,8 +33,12 @@ GAMG = Method(
 HYPRE = Method(
     "BoomerAMG V-cycle",
     {"pc_type": "hypre", "pc_hypre_type": "boomeramg"},
-    # Its transpose is exact only with these.
-    {"pc_hypre_boomeramg_relax_type_all": "Jacobi", "pc_hypre_boomeramg_no_CF": True},
+    # Its transpose is exact only with plain Jacobi smoothing, which needs damping.
+    {
+        "pc_hypre_boomeramg_relax_type_all": "Jacobi",
+        "pc_hypre_boomeramg_relax_weight_all": 0.7,
+        "pc_hypre_boomeramg_no_CF": True,
+    },
 )
 LU = Method(
     "LU factorisation",

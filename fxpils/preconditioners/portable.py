@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg as sla
 from torch import Tensor
 
-from fxpils.discrete.linear import SparseMap, Table, on_host
+from fxpils.discrete.linear import LinearMap, SparseMap, Table, on_host
 from fxpils.discrete.maps import Composite
 
 
@@ -46,11 +46,11 @@ class Cycle(Composite):
 
     Attributes:
         levels: All but the coarsest, finest first.
-        coarse: The coarsest level's solver, as a matrix.
+        coarse: The coarsest level's solver.
     """
 
     levels: list[Level]
-    coarse: SparseMap
+    coarse: LinearMap
 
     def run(self, x: Tensor, transpose: bool) -> Tensor:
         # Sparse products want the batch innermost, and the steps between them keep that order.

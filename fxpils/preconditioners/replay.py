@@ -19,8 +19,8 @@ def replay(linear_map: LinearMap, portable: bool = False) -> LinearMap:
             return Chain([replay(step, portable) for step in maps])
         case BlockDiagonal(blocks):
             return BlockDiagonal([(dofs, replay(block, portable)) for dofs, block in blocks])
-        case Gauged(inverse, gauge):
-            return Gauged(replay(inverse, portable), gauge)
+        case Gauged(inverse, gauge, amplifies):
+            return Gauged(replay(inverse, portable), gauge, amplifies)
         case Diagonal() | SparseMap() | Cycle() | Direct():
             return linear_map
 

@@ -76,6 +76,8 @@ class System:
             below = self.jacobian[dofs] @ sp.diags_array(np.abs(np.sign(factors)))
             overlap, size = above.multiply(below).sum(), below.multiply(below).sum()
             factors[dofs] = overlap / size if overlap else np.sign(diagonal[dofs].sum()) or 1.0
+        # A factor of exactly one costs no product later.
+        factors[np.abs(factors - 1) < 1e-12] = 1
         scaled = balanced(sp.diags_array(factors) @ self.jacobian, self.stiffness * np.abs(factors))
         return factors if abs(scaled - scaled.T).max() <= 1e-9 * abs(scaled).max() else None
 
