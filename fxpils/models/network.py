@@ -13,7 +13,12 @@ from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 
 # Each name's module under fxpils.models, and its class.
-NETWORKS = {"lattice": ("latticenet", "LatticeNet")}
+NETWORKS = {
+    "lattice": ("latticenet", "LatticeNet"),
+    "fno": ("fno", "FNO"),
+    "gaot": ("gaot", "GAOT"),
+    "deeponet": ("deeponet", "DeepONet"),
+}
 
 
 class Network(nn.Module):

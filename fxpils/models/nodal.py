@@ -1,0 +1,64 @@
+"""Pieces of the networks that work on values at points."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from numbers import Integral
+
+import numpy as np
+import scipy.sparse as sp
+from torch import Tensor, nn
+
+from fxpils.discrete.fields import Nodes, Part
+from fxpils.discrete.signature import Signature
+from fxpils.errors import InputError
+from fxpils.models.coding import extents, input_channels, interleaved
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, Integral) or size < 1:
+            raise InputError(f"The network's {name} is {size}; give a whole number from 1 up.")
+
+
+def mlp(sizes: Sequence[int], activation: Callable[[], nn.Module] = nn.GELU) -> nn.Sequential:
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def nodes_of(part: Part) -> Nodes:
+    assert part.nodes is not None
+    return part.nodes
+
+
+def finest_part(signature: Signature) -> Part:
+    """The unknown part with the most nodes."""
+    return max(signature.stacked_parts(), key=lambda part: len(part.dofs))
+
+
+def in_unit_box(mesh: Nodes, points: np.ndarray) -> np.ndarray:
+    """Coordinates that run from 0 to 1 across the mesh's bounding box."""
+    return (points - mesh.points.min(axis=0)) / extents(mesh)
+
+
+class NodalInputs:
+    """Every input's components at some of the nodes; a constant is the same at each.
+
+    Attributes:
+        channels: The number of values at a node.
+    """
+
+    def __init__(self, signature: Signature, nodes: Nodes, chosen: np.ndarray) -> None:
+        maps = []
+        for part, components in input_channels(signature):
+            if part.nodes:
+                values = part.nodes.interpolation(nodes)[chosen.ravel()]
+            else:
+                values = sp.csr_array(np.ones((chosen.size, 1)))
+            maps += [values @ component for component in components]
+        self.channels, self._shape = len(maps), chosen.shape
+        self._map = interleaved(maps, chosen.size)
+
+    def __call__(self, stacked: Tensor) -> Tensor:
+        """From the stacked inputs to ``(batch, *chosen.shape, channels)``."""
+        assert self._map is not None
+        return self._map(stacked).contiguous().view(-1, *self._shape, self.channels)
