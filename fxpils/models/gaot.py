@@ -34,6 +34,7 @@ class GAOT(Network):
     """
 
     name = "gaot"
+    rate = 3e-2
 
     def __init__(
         self,
