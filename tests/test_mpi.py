@@ -13,6 +13,7 @@ import pytest
 import tiny
 import torch
 from dolfinx import mesh
+from mpi4py import MPI
 
 import fxpils as fx
 from fxpils.training.checkpoint import FORMAT
@@ -59,6 +60,17 @@ def failing_job(folder):
     if world().rank == 1:
         tiny.at_step(model, 2, lambda: 1 / 0)
     train(problem, folder, model, steps=10**6)
+
+
+def job_that_fails_in_set_up(folder):
+    """Rank 1 fails before anything has asked for the ranks, while rank 0 waits for it."""
+    if MPI.COMM_WORLD.rank == 1:
+        tiny.on_mesh(mesh.create_unit_square(MPI.COMM_SELF, 2, 2), source="no number")
+    MPI.COMM_WORLD.barrier()
+
+
+def distributed_job(folder):
+    train(tiny.on_mesh(mesh.create_unit_square(MPI.COMM_WORLD, 4, 4)), folder / "run")
 
 
 def mpirun(count, name, folder):
@@ -126,6 +138,19 @@ def test_failing_rank_ends_the_job_with_its_error(tmp_path):
     result = mpirun(2, "failing_job", tmp_path)
     assert result.returncode == 1
     assert "Rank 1 failed" in result.stderr and "ZeroDivisionError" in result.stderr
+
+
+def test_failure_before_training_ends_the_job_too(tmp_path):
+    result = mpirun(2, "job_that_fails_in_set_up", tmp_path)
+    assert result.returncode == 1
+    assert "Rank 1 failed" in result.stderr and "no number" in result.stderr
+
+
+def test_distributed_mesh_ends_the_job_with_the_remedy(tmp_path):
+    result = mpirun(2, "distributed_job", tmp_path)
+    assert result.returncode == 1
+    assert "COMM_SELF" in result.stderr.split("InputError: ")[1]
+    assert not list(tmp_path.iterdir())
 
 
 def test_launcher_that_starts_only_rank_zeros_is_detected(monkeypatch):

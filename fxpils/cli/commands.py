@@ -4,8 +4,9 @@ import importlib
 import runpy
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -14,19 +15,22 @@ from fxpils.cli.failures import reported
 from fxpils.errors import InputError
 
 PROBLEMS = ("stokes", "poisson", "allen-cahn")
+HDF5 = (".h5", ".hdf5")
 
 
 def train(problem: str, flags: Sequence[str] = (), /) -> None:
     """Train an operator. 'fxpils train stokes --help' lists the flags.
 
     Args:
-        problem: A built-in problem (stokes, poisson, allen-cahn), or a Python file that calls
-            fx.main or defines make_problem().
+        problem: A built-in problem (stokes, poisson, allen-cahn), a saved problem's .h5 file,
+            or a Python file that calls fx.main or defines make_problem().
         flags: The flags of that problem, and those that all share.
     """
     if problem in PROBLEMS:
         name = problem.replace("-", "_")
         script.main(getattr(importlib.import_module(f"fxpils.problems.{name}"), name), flags)
+    elif Path(problem).suffix.lower() in HDF5:
+        script.main(_loader(problem), flags)
     elif Path(problem).suffix.lower() == ".py" and Path(problem).is_file():
         sys.argv = [problem, *flags]
         sys.path.insert(0, str(Path(problem).resolve().parent))
@@ -41,6 +45,18 @@ def train(problem: str, flags: Sequence[str] = (), /) -> None:
             script.main(names["make_problem"], flags)
     else:
         raise InputError(f"'{problem}' is none of {list(PROBLEMS)} and no Python file that exists.")
+
+
+def _loader(path: str) -> Callable[[], Any]:
+    def load() -> Any:
+        """Train from a saved problem, with the preconditioner and the test set that it holds."""
+        from fxpils.saved import load_problem
+
+        return load_problem(path)
+
+    # A run's default folder is named after the file that defines its problem.
+    load.__code__ = load.__code__.replace(co_filename=path)
+    return load
 
 
 def predict(
@@ -63,24 +79,33 @@ def predict(
 
 
 def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
-    """Summarise a mesh or an operator.
+    """Summarise a mesh, an operator or a saved problem.
 
     Args:
-        file: A .msh, .geo or .xdmf file, an operator's file or a run's folder.
+        file: A .msh, .geo or .xdmf file, an .h5 file that fxpils wrote, or a run's folder.
         surface: Accept a surface in space as a mesh.
         curve: Accept a one-dimensional mesh.
     """
     if not file.exists():
         raise InputError(f"There is no file or folder '{file}'. Check the path.")
-    if file.is_dir() or file.suffix.lower() in (".h5", ".hdf5"):
-        from fxpils.models.files import read
-        from fxpils.training.display import describe_operator, table
-
-        print(table(describe_operator(read(file))))
+    if file.is_dir() or file.suffix.lower() in HDF5:
+        print(_summary(file))
     else:
         from fxpils.fem.meshes import read_mesh
 
         print(read_mesh(file, surface=surface, curve=curve).summary())
+
+
+def _summary(file: Path) -> str:
+    from fxpils.models.files import read
+    from fxpils.saved import holds_problem, load_problem
+    from fxpils.training.display import describe_operator, table
+    from fxpils.training.run import describe_problem
+
+    if not holds_problem(file):
+        return table(describe_operator(read(file)))
+    problem = load_problem(file)
+    return table([*describe_problem(problem), ("Preconditioner", problem.metric.description)])
 
 
 def run(args: Sequence[str] | None = None) -> None:

@@ -1,13 +1,18 @@
 """The problem as the training loop sees it: samples in, residuals out."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
+import torch
 
+from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.form import BatchedForm
 from fxpils.discrete.samplers import Sampler
+from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 
@@ -66,3 +71,62 @@ class DiscreteProblem:
             rows = form(fields)
             residual[name] = rows * self.signature.constraints[name].free.like(rows)
         return residual
+
+
+class BaseProblem(ABC):
+    """What losses and training need of a problem, be it made from a form or read from a file.
+
+    Attributes:
+        discrete: The problem as plain data.
+        signature: Its fields, their geometry and the constraints.
+        held_fixed: A description of each Function and Constant in the form that is no input.
+    """
+
+    discrete: DiscreteProblem
+    signature: Signature
+    held_fixed: list[str]
+
+    @property
+    @abstractmethod
+    def scales(self) -> dict[str, Scale]:
+        """An offset and a scale for each part."""
+
+    @property
+    @abstractmethod
+    def jacobian_reads(self) -> set[str]:
+        """The names of the inputs and unknowns that ``linearize`` depends on."""
+
+    @abstractmethod
+    def linearize(self, solution: Fields, inputs: Fields) -> Any:
+        """The system that a preconditioner is built from."""
+
+    @abstractmethod
+    def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
+        """The finite-element solution of each sample."""
+
+    @abstractmethod
+    def test_case(self, index: int, count: int) -> tuple[Fields, list[Fields]]:
+        """The first ``count`` inputs of one batch of the test stream, and their trajectories."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Refuse to go on if ``discrete`` no longer matches what it was made from."""
+
+    def sample(self, n: int, seed: int | None = None, dtype: torch.dtype | None = None) -> Fields:
+        """``n`` random inputs, in torch's default dtype unless told otherwise."""
+        self.check_unchanged()
+        if n < 1:
+            raise InputError(f"Cannot draw {n} samples; ask for at least one.")
+        inputs = self.discrete.sample(n, Stream.USER.generator(seed))
+        return {k: v.to(dtype or torch.get_default_dtype()).contiguous() for k, v in inputs.items()}
+
+    def residual(self, solution: Fields, inputs: Fields) -> Fields:
+        """The differentiable residual. Dirichlet values are imposed first; their rows are zero."""
+        return self.discrete.residual(*self.checked(solution, inputs))
+
+    def checked(self, solution: Fields, inputs: Fields) -> tuple[Fields, Fields]:
+        """Both in one dtype and batch size, or an error that names the field at fault."""
+        self.check_unchanged()
+        solution = batches.checked(solution, self.signature.unknowns, "unknown")
+        inputs = batches.checked(inputs, self.signature.inputs, "input")
+        fields = batches.aligned(solution | inputs)
+        return {name: fields[name] for name in solution}, {name: fields[name] for name in inputs}

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import scipy.sparse as sp
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import DiscreteProblem, Stream
+from fxpils.discrete.problem import BaseProblem, DiscreteProblem, Stream
 from fxpils.discrete.scales import Scale, input_scales, unknown_scales
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
@@ -30,13 +31,15 @@ from fxpils.fem.newton import Newton, restricted, roughness
 from fxpils.fem.nullspace import set_gauges
 from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
+from fxpils.models.operator import Operator
+from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.preconditioners.system import System
 
 SCALE_SOLVES = 4
 PROBES = 4
 
 
-class Problem:
+class Problem(BaseProblem):
     """The family of problems ``F(u; v) = 0`` that an operator is to solve.
 
     Args:
@@ -50,9 +53,6 @@ class Problem:
 
     Attributes:
         unknowns: The unknown Functions by name.
-        discrete: The problem as plain data.
-        signature: Its fields, their geometry and the constraints.
-        held_fixed: A description of each Function and Constant in the form that is no input.
         newton: The reference solver, which counts its ``iterations``.
     """
 
@@ -136,26 +136,6 @@ class Problem:
         """Refuse to go on if a coefficient that was frozen at set-up has another value now."""
         self._frozen.check()
 
-    def sample(self, n: int, seed: int | None = None, dtype: torch.dtype | None = None) -> Fields:
-        """``n`` random inputs, in torch's default dtype unless told otherwise."""
-        self.check_unchanged()
-        if n < 1:
-            raise InputError(f"Cannot draw {n} samples; ask for at least one.")
-        inputs = self.discrete.sample(n, Stream.USER.generator(seed))
-        return {k: v.to(dtype or torch.get_default_dtype()).contiguous() for k, v in inputs.items()}
-
-    def residual(self, solution: Fields, inputs: Fields) -> Fields:
-        """The differentiable residual. Dirichlet values are imposed first; their rows are zero."""
-        return self.discrete.residual(*self.checked(solution, inputs))
-
-    def checked(self, solution: Fields, inputs: Fields) -> tuple[Fields, Fields]:
-        """Both in one dtype and batch size, or an error that names the field at fault."""
-        self.check_unchanged()
-        solution = batches.checked(solution, self.signature.unknowns, "unknown")
-        inputs = batches.checked(inputs, self.signature.inputs, "input")
-        fields = batches.aligned(solution | inputs)
-        return {name: fields[name] for name in solution}, {name: fields[name] for name in inputs}
-
     def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
         """The finite-element solution of each sample, in float64, from ``guess`` if given."""
         start, inputs = self.checked(self._initial if guess is None else guess, inputs)
@@ -227,6 +207,30 @@ class Problem:
         """The first ``count`` inputs of one batch of the test stream, and their trajectories."""
         inputs = self.discrete.test_inputs(index, count)
         return inputs, self.trajectory(inputs, self.discrete.horizon)
+
+    def save(
+        self,
+        path: str | Path,
+        preconditioner: Any = "auto",
+        loss: str = "auto",
+        test_samples: int = 256,
+        *,
+        schur_weight: float = SCHUR_WEIGHT,
+        around: Operator | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write one HDF5 file that trains without FEniCSx; ``fx.load_problem`` reads it.
+
+        It holds the preconditioner and the solved test set, for which the options are those of
+        ``fx.train``. A Jacobian that depends on the state is linearised for good: at the
+        predictions of the operator ``around``, or else at generic states of the solution's size.
+        """
+        from fxpils.training.saving import save_problem  # Only this method needs a run's set-up.
+
+        choice = {"preconditioner": preconditioner, "loss": loss, "schur_weight": schur_weight}
+        save_problem(
+            self, Path(path), around, test_samples=test_samples, overwrite=overwrite, **choice
+        )
 
     def linearize(self, solution: Fields, inputs: Fields) -> System:
         """The Jacobian, averaged over a batch."""

@@ -7,15 +7,17 @@ from torch import Tensor, nn
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.problem import BaseProblem
 from fxpils.errors import InputError
 from fxpils.preconditioners.design import SCHUR_WEIGHT, Design, Norm, first_states
+from fxpils.saved import SavedProblem
 
 
 class PreconditionedLoss(nn.Module):
     """The mean over a batch of ½ (Pr)ᵀ B (Pr), where r is the residual.
 
     Args:
-        problem: The problem.
+        problem: The problem. A saved one brings its own preconditioner and norm.
         preconditioner: ``"auto"``, ``"gamg"``, ``"gmg"``, ``"hypre"``, ``"lu"``, ``"none"``, PETSc
             options as a dictionary or a string, or a ``LinearMap`` that approximates the inverse
             of the Jacobian on all unknowns side by side.
@@ -25,12 +27,13 @@ class PreconditionedLoss(nn.Module):
         replay: Whether torch applies multigrid cycles, to the whole batch and on its device.
 
     Attributes:
+        design: The choices that it was built with.
         metric: P and B, with a ``description`` and the measured ``contraction``.
     """
 
     def __init__(
         self,
-        problem: Any,
+        problem: BaseProblem,
         preconditioner: Any = "auto",
         norm: Norm = "auto",
         schur_weight: float = SCHUR_WEIGHT,
@@ -42,9 +45,13 @@ class PreconditionedLoss(nn.Module):
         if not 0 < schur_weight < math.inf:
             raise InputError(f"The Schur weight is {schur_weight}; it must be positive and finite.")
         self.problem, self._replay = problem, replay
-        self._design = Design(preconditioner, norm, schur_weight)
+        self.design = Design(preconditioner, norm, schur_weight)
         problem.check_unchanged()
-        self._build(*first_states(problem))
+        if isinstance(problem, SavedProblem) and preconditioner != "none":
+            self.metric = problem.metric_for(self.design)
+            self._typical: tuple[Fields, Fields] = ({}, {})
+        else:
+            self._build(*first_states(problem))
 
     @property
     def description(self) -> str:
@@ -67,15 +74,16 @@ class PreconditionedLoss(nn.Module):
         self._build(solution, inputs)
 
     def _build(self, solution: Fields, inputs: Fields) -> None:
-        metric = self._design.build(self.problem, solution, inputs)
+        metric = self.design.build(self.problem, solution, inputs)
         self.metric = metric.replayed() if self._replay else metric
         self._typical = (batches.median(solution), batches.median(inputs))
 
     def condition_numbers(self) -> dict[str, float]:
         """The condition number of this loss and of plain least squares, at a typical input."""
+        system = self.problem.linearize(*self._typical)
+
         from fxpils.preconditioners.conditioning import condition_number  # Loads PETSc.
 
-        system = self.problem.linearize(*self._typical)
         return {
             "preconditioned": condition_number(system, *self.metric.maps(self._typical[1])),
             "plain": condition_number(system, None, None),

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from fxpils.discrete.problem import BaseProblem
 from fxpils.errors import InputError
 from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.losses.supervised import SupervisedLoss
@@ -18,7 +19,7 @@ NORMS: dict[str, Norm] = {
 
 
 def select_loss(
-    problem: Any, loss: Any, preconditioner: Any, schur_weight: float, replay: bool = False
+    problem: BaseProblem, loss: Any, preconditioner: Any, schur_weight: float, replay: bool = False
 ) -> Any:
     """The loss of that name. A module with a ``per_sample`` method is passed through."""
     if isinstance(loss, nn.Module) and hasattr(loss, "per_sample"):

@@ -1,13 +1,13 @@
 """The loss that needs reference solutions, to compare the label-free one with."""
 
 import hashlib
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.problem import BaseProblem
 from fxpils.preconditioners.metric import half_square, solution_norm
 
 LABEL_BYTES = 500_000_000
@@ -30,7 +30,7 @@ class SupervisedLoss(nn.Module):
 
     description = "none (supervised by finite-element solves, in the mass norm)"
 
-    def __init__(self, problem: Any, memory: int = LABEL_BYTES) -> None:
+    def __init__(self, problem: BaseProblem, memory: int = LABEL_BYTES) -> None:
         super().__init__()
         self.problem, self.solves = problem, 0
         self._norm = solution_norm(problem.signature, problem.scales)

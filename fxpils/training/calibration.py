@@ -6,13 +6,13 @@ import torch
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import Stream
+from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
 
 
 @torch.no_grad()
-def calibrate(problem: Any, operator: Operator, loss: Any) -> tuple[float, torch.dtype]:
+def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[float, torch.dtype]:
     """The loss of a constant prediction, and float32 unless its rounding shows in that loss.
 
     It does for a field that varies little about a large value, and for extreme units.
@@ -35,7 +35,7 @@ def calibrate(problem: Any, operator: Operator, loss: Any) -> tuple[float, torch
 
 
 @torch.no_grad()
-def survey(problem: Any, operator: Operator) -> tuple[Fields, Fields]:
+def survey(problem: BaseProblem, operator: Operator) -> tuple[Fields, Fields]:
     """Predictions and their inputs, for a time step at all ages of a roll-out."""
     discrete = problem.discrete
     inputs = discrete.survey(Stream.SETUP.generator(0, 3))

@@ -10,6 +10,7 @@ import torch
 from fxpils.discrete.problem import Stream
 from fxpils.discrete.scales import Scaling
 from fxpils.errors import InputError
+from fxpils.saved import SavedProblem
 from fxpils.storage import Format
 from fxpils.training.loop import Trainer
 
@@ -86,10 +87,12 @@ def _identity(trainer: Trainer) -> dict[str, Any]:
     signature, model = trainer.problem.signature, trainer.operator.model
     layouts = signature.inputs | signature.unknowns
     sizes = [parameter.numel() for parameter in model.parameters()]
+    saved = trainer.problem if isinstance(trainer.problem, SavedProblem) else None
     return {k: v for k, v in trainer.settings.as_data().items() if k not in INCIDENTAL} | {
         "the size of each field": {name: layout.size for name, layout in layouts.items()},
         "feedback": signature.feedback,
         "horizon": trainer.problem.discrete.horizon,
+        "the saved preconditioner": saved and (saved.metric.description, saved.frozen_at),
         "the network": f"{type(model).__name__} ({sum(sizes)} weights in {len(sizes)} tensors)",
     }
 

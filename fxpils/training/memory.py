@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from fxpils import memory
-from fxpils.discrete.problem import Stream
+from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.models.operator import Operator
 
 # Gradients and temporaries about double what the backward pass keeps.
 OVERHEAD = 2
 
 
-def check_training_memory(problem: Any, operator: Operator, loss: Any, batch: int) -> None:
+def check_training_memory(problem: BaseProblem, operator: Operator, loss: Any, batch: int) -> None:
     one, two = (_kept_bytes(problem, operator, loss, count) for count in (1, 2))
     inputs = 8 * sum(layout.size for layout in problem.signature.inputs.values())
     each = OVERHEAD * (max(two - one, 0) + inputs + 8 * problem.signature.size)
@@ -26,7 +26,7 @@ def check_training_memory(problem: Any, operator: Operator, loss: Any, batch: in
     )
 
 
-def _kept_bytes(problem: Any, operator: Operator, loss: Any, count: int) -> int:
+def _kept_bytes(problem: BaseProblem, operator: Operator, loss: Any, count: int) -> int:
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

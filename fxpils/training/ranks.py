@@ -72,7 +72,8 @@ def world() -> Ranks:
     """All ranks of the job. From the first call on, an uncaught exception ends them all."""
     variable = next((name for name in LAUNCHERS if name in os.environ), "")
     launched = int(os.environ.get(variable, 1))
-    if launched == 1 and "mpi4py.MPI" not in sys.modules and "PMIX_RANK" not in os.environ:
+    alone = launched == 1 if variable else "PMIX_RANK" not in os.environ
+    if alone and "mpi4py.MPI" not in sys.modules:
         return Ranks()
     from mpi4py import MPI
 
@@ -84,6 +85,24 @@ def world() -> Ranks:
                 f"independent runs, unset {variable}."
             )
         return Ranks()
-    ranks, hook = Ranks(MPI.COMM_WORLD), sys.excepthook
-    sys.excepthook = lambda *failure: ranks.abort(lambda: hook(*failure), 1)
-    return ranks
+    end_job_on_error()
+    return Ranks(MPI.COMM_WORLD)
+
+
+def is_launched() -> bool:
+    return any(name in os.environ for name in (*LAUNCHERS, "PMIX_RANK"))
+
+
+@functools.cache
+def end_job_on_error() -> None:
+    """From now on, an uncaught exception ends all ranks if MPI is running. This loads no MPI."""
+    report = sys.excepthook
+
+    def hook(*failure: Any) -> None:
+        MPI = sys.modules.get("mpi4py.MPI")
+        if MPI and MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
+            Ranks(MPI.COMM_WORLD).abort(lambda: report(*failure), 1)
+        else:
+            report(*failure)
+
+    sys.excepthook = hook

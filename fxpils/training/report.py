@@ -74,5 +74,7 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
 
 def _versions() -> dict[str, str]:
     libraries = ("fxpils", "torch", "numpy", "scipy", "dolfinx", "petsc4py")
-    loaded = {name: str(sys.modules[name].__version__) for name in libraries if name in sys.modules}
+    loaded = {
+        name: str(sys.modules[name].__version__) for name in libraries if sys.modules.get(name)
+    }
     return {"python": platform.python_version(), **loaded}

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxpils.discrete.problem import BaseProblem
 from fxpils.discrete.scales import Scale
 from fxpils.errors import InputError
 from fxpils.losses.selection import select_loss
 from fxpils.models.network import Network, network_class, signature_of
 from fxpils.models.operator import Operator
+from fxpils.saved import SavedProblem
 from fxpils.training.checkpoint import Checkpoints
 from fxpils.training.display import Display, describe_metrics, describe_signature, table
 from fxpils.training.folder import RunFolder, claimed
@@ -23,31 +26,33 @@ from fxpils.training.machine import select_device, sharing_cores, tuned_for_step
 from fxpils.training.memory import check_training_memory
 from fxpils.training.ranks import Ranks, world
 from fxpils.training.report import choices, measure_errors, training_metrics
+from fxpils.training.saving import describe_saved, fitted_settings
 from fxpils.training.settings import Settings
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals
 
 
-def train(problem: Any, model: nn.Module | str | None = None, **options: Any) -> Operator:
+def train(problem: BaseProblem, model: nn.Module | str | None = None, **options: Any) -> Operator:
     """Train an operator for ``problem``, test it, and save it if ``out`` is given.
 
     Under ``mpirun`` every rank makes the same call, and each gets the operator.
 
     Args:
-        problem: The problem.
+        problem: The problem, or one from ``fx.load_problem``.
         model: The name of a built-in network; any module from standardized fields to
             standardized fields; or an ``Operator``, to go on training a copy of it.
         options: ``steps``, ``minutes``, ``seed``, ``out`` and the other fields of ``Settings``.
             ``preconditioner`` takes all that ``PreconditionedLoss`` does, and ``loss`` a module
             with a ``per_sample`` method too.
     """
-    ranks, settings, signature = world(), _settings(options), signature_of(problem)
+    ranks, settings, summary = world(), _settings(options), list(describe_problem(problem))
+    if isinstance(problem, SavedProblem):
+        settings = fitted_settings(problem, settings)
     display = Display(settings.quiet or ranks.rank > 0)
     device = select_device(settings.device, ranks)
     with ExitStack() as stack:
         folder = _claim(settings, ranks, stack)
         stack.enter_context(sharing_cores(ranks))
-        fixed = [("Held fixed", ", ".join(problem.held_fixed))] if problem.held_fixed else []
-        display.print(table([*describe_signature(signature), *fixed]))
+        display.print(table(summary))
         with torch.random.fork_rng([device] if device.type == "cuda" else []), tuned_for_steps():
             trainer = _trainer(problem, model, settings, ranks, device)
             _take_steps(trainer, folder, display)
@@ -56,6 +61,14 @@ def train(problem: Any, model: nn.Module | str | None = None, **options: Any) ->
     if "warning" in operator.metrics and ranks.rank == 0:
         warnings.warn(operator.metrics["warning"], TrainingWarning, stacklevel=2)
     return operator
+
+
+def describe_problem(problem: BaseProblem) -> Iterator[tuple[str, str]]:
+    yield from describe_signature(signature_of(problem))
+    if problem.held_fixed:
+        yield "Held fixed", ", ".join(problem.held_fixed)
+    if isinstance(problem, SavedProblem):
+        yield from describe_saved(problem)
 
 
 def _settings(options: dict[str, Any]) -> Settings:
@@ -78,7 +91,7 @@ def _claim(settings: Settings, ranks: Ranks, stack: ExitStack) -> RunFolder | No
 
 
 def _trainer(
-    problem: Any, model: Any, settings: Settings, ranks: Ranks, device: torch.device
+    problem: BaseProblem, model: Any, settings: Settings, ranks: Ranks, device: torch.device
 ) -> Trainer:
     if settings.batch < ranks.size:
         raise InputError(
@@ -149,7 +162,7 @@ def _report(trainer: Trainer, folder: RunFolder | None, display: Display) -> Non
     display.print(table([("Saved to", folder.path)]))
 
 
-def _operator(problem: Any, model: nn.Module | str | None) -> Operator:
+def _operator(problem: BaseProblem, model: nn.Module | str | None) -> Operator:
     if isinstance(model, Operator):
         operator = model.on(problem)
         operator.scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}

@@ -1,0 +1,55 @@
+"""A step away from the host: on a GPU if there is one, and always on torch's "meta" device."""
+
+import contextlib
+
+import pytest
+import small_problems as small
+import tiny
+import torch
+
+import fxpils as fx
+from fxpils.discrete import batches
+from fxpils.discrete.linear import SparseMap
+from fxpils.training.soap import Soap
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
+PROBLEMS = {
+    "saddle": lambda: small.flow(4, 4),
+    "coefficient": lambda: small.scalar(16, 16, k="smooth"),
+    "transient": lambda: tiny.diffusion(nonlinear=True, transient=True),
+}
+
+
+@pytest.fixture(params=PROBLEMS)
+def problem(request):
+    return PROBLEMS[request.param]()
+
+
+def test_step_copies_no_field_to_the_host(problem, monkeypatch):
+    """Meta tensors have no values, so a copy to the host fails, as does a mix of devices."""
+    loss = fx.PreconditionedLoss(problem, "gamg", replay=True)
+    operator = fx.Operator(tiny.network(problem), problem.signature, problem.scales).to("meta")
+
+    def dense(self, x, transpose):
+        return x.new_empty(self.matrix.shape[:: -1 if transpose else 1])
+
+    # That device has neither sparse products nor autocast.
+    monkeypatch.setattr(SparseMap, "_like", dense)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    inputs = batches.convert(problem.sample(2, seed=0), "meta")
+    loss(operator.unconstrained(inputs), inputs).backward()
+    Soap(operator.parameters(), lr=0.01).step()
+    assert all(weight.grad.is_meta for weight in operator.parameters())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_saved_problem_trains_on_a_gpu_as_on_the_cpu(problem, tmp_path):
+    problem.save(tmp_path / "p.h5", "gamg", test_samples=8)
+    saved = fx.load_problem(tmp_path / "p.h5")
+    cpu, gpu = (
+        fx.train(saved, tiny.network(saved).double(), steps=3, quiet=True, device=device).metrics
+        for device in ("cpu", "cuda")
+    )
+    assert gpu["recipe"].endswith("cuda")
+    for key in ("final_loss", "test_error"):
+        assert gpu[key] == pytest.approx(cpu[key], rel=1e-2)
