@@ -52,6 +52,10 @@ def scalar(*cells, cell=None, size=None, sign=1, flow=0, reaction=0, walls=True,
     if k == "groups":
         groups = [np.flatnonzero(squares == 3), np.flatnonzero(squares != 3)]
         inputs["k"] = fx.PerGroup(conductivity, groups, [1, 1], [1000, 2], log=True)
+    if k == "materials":
+        tiles = (x[:, 0] * 3).astype(int) + 3 * (x[:, 1] * 3).astype(int)
+        groups = [np.flatnonzero(tiles == tile) for tile in range(9)]
+        inputs["k"] = fx.PerGroup(conductivity, groups, 1, 1000, log=True)
     if k == "smooth":
         inputs["k"] = fx.LogNormalField(conductivity, length=0.3)
     bcs = [clamp(V)] if walls else []
@@ -102,7 +106,7 @@ def flow(*cells, viscosity=1, sign=-1, reaction=0, size=None, kind="blocks", out
 
 @cache
 def beam(*cells):
-    domain = box(*cells, size=(4.0, 1.0))
+    domain = box(*cells, size=(cells[0] / cells[1], 1.0))
     V = fem.functionspace(domain, ("Lagrange", 1, (2,)))
     u, f, v = fem.Function(V), fem.Function(V), ufl.TestFunction(V)
     stress = 2e11 * (ufl.sym(ufl.grad(u)) + ufl.div(u) * ufl.Identity(2))

@@ -13,13 +13,14 @@ from fxpils.losses.selection import select_loss
 from fxpils.losses.supervised import SupervisedLoss
 
 CHOICES = {
-    "elliptic": ("GAMG", lambda: scalar(16, 16)),
+    "elliptic": ("GAMG V-cycle, in the dual", lambda: scalar(16, 16)),
     "negative": ("GAMG", lambda: scalar(16, 16, sign=-1)),
     "neumann": ("GAMG", lambda: scalar(16, 16, walls=False)),
     "one free node": ("GAMG", lambda: scalar(2, 2)),
     "one square": ("GAMG", lambda: scalar(1, 1, walls=False)),
-    "jump": ("GAMG", lambda: scalar(16, 16, k="jump")),
-    "elasticity": ("GAMG", lambda: beam(24, 6)),
+    "jump": ("GAMG V-cycle, in the mass", lambda: scalar(16, 16, k="jump")),
+    "elasticity": ("GAMG", lambda: beam(12, 12)),
+    "cantilever": ("LU", lambda: beam(24, 6)),
     "stokes": ("block norm", lambda: flow(4, 4)),
     "tiny stokes": ("block norm", lambda: flow(2, 2)),
     "thin fluid": ("block norm", lambda: flow(6, 6, viscosity=1e-6)),
@@ -31,7 +32,7 @@ CHOICES = {
     "helmholtz": ("LU", lambda: scalar(16, 16, reaction=-400)),
     "navier-stokes": ("LU", lambda: flow(4, 4, kind="inertia", viscosity=0.05)),
     "indefinite flow": ("LU", lambda: flow(4, 4, reaction=-200)),
-    "form P": ("GAMG V-cycle of the form P, in the mass", lambda: scalar(16, 16, flow=3, P=True)),
+    "form P": ("GAMG V-cycle of the form P, in the dual", lambda: scalar(16, 16, flow=3, P=True)),
     "block form P": ("of the form P, in the dual", lambda: flow(4, 4, P=True)),
 }
 
@@ -78,7 +79,7 @@ def test_the_block_norm_does_not_depend_on_units_or_signs(viscosity, sign):
 
 def test_elasticity_gets_its_rotation():
     problem = beam(24, 6)
-    loss = fx.PreconditionedLoss(problem)
+    loss = fx.PreconditionedLoss(problem, "gamg")
     operator = loss.metric.preconditioners[0].maps[0].maps[0].solver.ksp.getOperators()[0]
     modes = np.array([v.array_r for v in operator.getNearNullSpace().getVecs()])
     points = problem.signature.unknowns["u"].parts[0].nodes.points
@@ -116,7 +117,7 @@ def test_a_definite_norm_is_accepted(case, preconditioner):
 @pytest.mark.parametrize(("k", "adaptation"), [("groups", "nearest of 8"), ("smooth", "rescaled")])
 def test_a_varying_coefficient_is_adapted_to_where_that_helps(k, adaptation):
     problem = scalar(12, 12, k=k)
-    loss = fx.PreconditionedLoss(problem)
+    loss = fx.PreconditionedLoss(problem, norm="mass")
     assert adaptation in loss.description
     assert ("rescaled" in loss.description) != ("nearest" in loss.description)
     samples = list(batches.chunks(draw(problem, 4)[1], 1))
@@ -124,6 +125,19 @@ def test_a_varying_coefficient_is_adapted_to_where_that_helps(k, adaptation):
     loss.metric.anchors = loss.metric.rescaling = None
     frozen = [dense_condition(loss, sample) for sample in samples]
     assert max(adapted) < 200 and np.log(frozen).mean() > np.log(adapted).mean() + 1
+
+
+def test_independent_materials_get_a_factorisation_each():
+    problem = scalar(12, 12, k="materials")
+    loss = fx.PreconditionedLoss(problem)
+    assert "of each sample" in loss.description
+    solution, inputs = draw(problem)
+    exact = SupervisedLoss(problem).per_sample(solution, inputs)
+    torch.testing.assert_close(loss.per_sample(solution, inputs), exact)
+    u = solution["u"].requires_grad_()
+    assert torch.autograd.gradcheck(lambda u: loss({"u": u}, inputs), u, fast_mode=True)
+    with pytest.raises(fx.InputError, match="cannot be saved"):
+        loss.metric.replayed(portable=True)
 
 
 def test_a_fixed_jump_needs_no_adaptation():
@@ -162,7 +176,10 @@ def test_refresh_follows_the_state(replay):
     u, f, v = fem.Function(V), fem.Function(V), ufl.TestFunction(V)
     F = (u.dx(0) * v.dx(0) + (u**3 - f) * v) * ufl.dx
     problem = fx.Problem(F, u, bcs=[clamp(V)], inputs={"f": fx.GaussianField(f, length=0.3)})
-    loss, (noise, inputs) = fx.PreconditionedLoss(problem, replay=replay), draw(problem, 1)
+    loss, (noise, inputs) = (
+        fx.PreconditionedLoss(problem, "auto", "mass", replay=replay),
+        draw(problem, 1),
+    )
     far = {"u": 0 * noise["u"] + 20}
     system = problem.linearize(far, inputs)
     error = system.admissible(noise["u"])

@@ -1,6 +1,5 @@
 """The ``fxpils`` command."""
 
-import importlib
 import runpy
 import sys
 import warnings
@@ -27,10 +26,11 @@ def train(problem: str, flags: Sequence[str] = (), /) -> None:
         flags: The flags of that problem, and those that all share.
     """
     if problem in PROBLEMS:
-        name = problem.replace("-", "_")
-        script.main(getattr(importlib.import_module(f"fxpils.problems.{name}"), name), flags)
+        from fxpils.problems.paper import BENCHMARKS, extras
+
+        script.main(BENCHMARKS[problem].make_problem, flags, **extras(problem))
     elif Path(problem).suffix.lower() in HDF5:
-        script.main(_loader(problem), flags)
+        script.main(_loader(problem), flags, name=Path(problem).stem)
     elif Path(problem).suffix.lower() == ".py" and Path(problem).is_file():
         sys.argv = [problem, *flags]
         sys.path.insert(0, str(Path(problem).resolve().parent))
@@ -54,8 +54,6 @@ def _loader(path: str) -> Callable[[], Any]:
 
         return load_problem(path)
 
-    # A run's default folder is named after the file that defines its problem.
-    load.__code__ = load.__code__.replace(co_filename=path)
     return load
 
 

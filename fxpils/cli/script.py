@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import itertools
 import re
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,31 +28,73 @@ has_run = False
 class Flags(Settings):
     """How to train."""
 
-    model: str = "lattice"
-    """A built-in network's name, or an earlier run's folder to go on training from."""
+    preset: str | None = None
+    """Defaults for the other flags: paper, for a built-in problem. It takes days on a CPU."""
+    model: str | None = None
+    """A built-in network's name (lattice unless the loss has its own), or a run to go on from."""
 
 
-def main(make_problem: Callable[..., Any], args: Sequence[str] | None = None) -> Any:
+def main(
+    make_problem: Callable[..., Any],
+    args: Sequence[str] | None = None,
+    *,
+    name: str | None = None,
+    equation: Any = None,
+    presets: dict[str, dict[str, Any]] | None = None,
+    report: Callable[..., dict[str, Any]] | None = None,
+) -> Any:
     """Train ``make_problem(...)`` as the command line says, and return the operator.
 
-    The function's keywords become flags beside the shared ones, with the help in its docstring.
+    Args:
+        make_problem: Its keywords become flags beside the shared ones, with the help in its
+            docstring.
+        args: The command line's words, in place of ``sys.argv``.
+        name: The default folder's name under ``runs``, in place of that of the function's file.
+        equation: The strong form, which the baselines among the losses need.
+        presets: By name, defaults for the flags, and under ``networks`` each network's keywords.
+        report: Takes the problem, the trained operator and the folder; returns further metrics.
     """
     global has_run
     has_run = True
     with reported():
-        keywords, flags = _parse(make_problem, args)
+        words = list(sys.argv[1:] if args is None else args)
+        keywords, flags = _parse(make_problem, words)
+        preset, networks = _preset(presets or {}, flags.preset)
+        if preset:  # Of two equal flags, the later one counts.
+            keywords, flags = _parse(make_problem, preset + words)
         problem = make_problem(**keywords)
 
+        from fxpils import baselines
         from fxpils.models.operator import load
         from fxpils.training.run import train
 
-        options = dict(vars(flags))
-        options["out"] = flags.out or world().on_first(lambda: _default_folder(make_problem, flags))
-        options["model"] = load(flags.model) if _is_run(flags.model) else flags.model
+        options = {f.name: getattr(flags, f.name) for f in dataclasses.fields(Settings)}
+        stem = name or Path(inspect.getfile(inspect.unwrap(make_problem))).stem
+        options["out"] = flags.out or world().on_first(lambda: _default_folder(stem, flags))
+        model, options["loss"] = baselines.select(
+            flags.loss,
+            problem,
+            load(flags.model) if flags.model and _is_run(flags.model) else flags.model,
+            equation=equation,
+            networks=networks,
+            preconditioner=flags.preconditioner,
+            seed=flags.seed,
+        )
         with warnings.catch_warnings():
             if not flags.quiet:  # The summary has it.
                 warnings.simplefilter("ignore", TrainingWarning)
-            return train(problem, **options)
+            return train(problem, model, report=report, **options)
+
+
+def _preset(presets: dict[str, dict[str, Any]], name: str | None) -> tuple[list[str], Any]:
+    """Its flags, and its networks' keywords."""
+    if name is None:
+        return [], None
+    if name not in presets:
+        raise InputError(f"This problem has no preset '{name}'. Its presets are {[*presets]}.")
+    values = dict(presets[name])
+    networks = values.pop("networks", None)
+    return [f"--{flag.replace('_', '-')}={value}" for flag, value in values.items()], networks
 
 
 def _is_run(model: str) -> bool:
@@ -94,9 +137,8 @@ def _flag_type(parameter: inspect.Parameter) -> Any:
     return Any
 
 
-def _default_folder(make_problem: Callable[..., Any], flags: Flags) -> Path:
+def _default_folder(name: str, flags: Flags) -> Path:
     """``runs/NAME``, then ``runs/NAME-2`` and so on; to resume, the one written last."""
-    name = Path(inspect.getfile(inspect.unwrap(make_problem))).stem
     earlier = [p for p in RUNS.glob("*") if re.fullmatch(rf"{re.escape(name)}(-\d+)?", p.name)]
     if flags.overwrite:
         return RUNS / name

@@ -32,6 +32,12 @@ class Scale:
     low: np.ndarray
     high: np.ndarray
 
+    @property
+    def reach(self) -> float:
+        """The furthest that a value was seen from its offset, in scales, and at least one."""
+        distance = np.maximum(self.high - self.offset, self.offset - self.low) / self.scale
+        return max(1.0, float(distance.max()))
+
 
 def input_scales(signature: Signature, inputs: Fields) -> dict[str, Scale]:
     """Each input part's statistics over samples, on the dofs that the problem reads."""

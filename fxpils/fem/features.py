@@ -14,7 +14,7 @@ from fxpils.discrete.constraints import Constraint
 from fxpils.discrete.fields import Layout, Nodes
 from fxpils.fem.assembly import assemble_matrix, compile_form
 from fxpils.fem.spaces import layout_of
-from fxpils.preconditioners.builders import GAMG, LU
+from fxpils.preconditioners.methods import GAMG, LU
 from fxpils.preconditioners.petsc import PetscSolver
 
 # Screening lengths, as fractions of the side of a cube of the domain's volume.

@@ -92,7 +92,8 @@ class Decoder(nn.Module):
     """One part's nodal values: smooth functions on the lattice, times functions of the geometry.
 
     The second factors resolve what the lattice cannot: walls, corners, slits and thin gaps.
-    They are shared by the batch, so they cost little.
+    They are shared by the batch, so they cost little. The inputs at the node itself and a
+    saturating term add detail that moves from sample to sample, such as a front.
     """
 
     def __init__(
@@ -105,8 +106,15 @@ class Decoder(nn.Module):
         angles = np.pi * np.kron(unit, [1, 2, 4]).astype(np.float32)
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
         self._features, self._spline = Table(features), SparseMap(lattice.spline(points))
-        self._sizes = [rank, part.components]
+        local = [
+            source.nodes.interpolation(part.nodes) @ component
+            for source, components in input_channels(signature)
+            for component in components
+            if source.nodes
+        ]
+        self._local, self._sizes = interleaved(local, len(points)), [rank, part.components]
         self.head = nn.Linear(width, rank)
+        self.local = nn.Parameter(0.15 * torch.randn(len(local), rank)) if local else None
         last = nn.Linear(width, sum(self._sizes))
         with torch.no_grad():
             last.weight *= 0.3
@@ -114,12 +122,18 @@ class Decoder(nn.Module):
         self.geometry = nn.Sequential(
             nn.Linear(features.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last
         )
-        self.combine = nn.Linear(rank, part.components, bias=False)
+        self.linear = nn.Linear(rank, part.components, bias=False)
+        self.saturating = nn.Linear(rank, part.components, bias=False)
 
-    def forward(self, channels: Tensor) -> Tensor:
-        """From ``(lattice points, batch, width)`` to ``(nodes × components, batch)``."""
+    def forward(self, channels: Tensor, stacked: Tensor) -> Tensor:
+        """``(nodes × components, batch)``, from ``(points, batch, width)`` and the inputs."""
         points, batch = channels.shape[:2]
-        smooth = self._spline(self.head(channels).view(points, -1).T).T
         factors, offset = self.geometry(self._features.like(channels)).split(self._sizes, dim=1)
-        values = self.combine(smooth.view(len(factors), batch, -1) * factors[:, None])
+        nodes = len(factors)
+        terms = self._spline(self.head(channels).view(points, -1).T).T.view(nodes, batch, -1)
+        if self._local and self.local is not None:
+            inputs = self._local(stacked).T.view(nodes, -1, batch).transpose(1, 2).contiguous()
+            terms = terms + inputs @ self.local
+        terms = terms * factors[:, None]
+        values = self.linear(terms) + self.saturating(torch.tanh(3 * terms))
         return (values.transpose(1, 2).contiguous() + offset[:, :, None]).flatten(0, 1)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fxpils.discrete.fields import Fields, Nodes
+from fxpils.discrete.fields import Fields
+from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 from fxpils.models.coding import Decoder, Encoder, covering, extents
 from fxpils.models.network import Network, signature_of
 from fxpils.models.unet import COARSEST, UNet
 
-LATTICE_POINTS = {1: 64, 2: 256, 3: 640}
+LATTICE_POINTS = {1: 64, 2: 576, 3: 640}
 _SIDES = np.array(sorted(m << k for m in range(3, COARSEST + 1) for k in range(10))[1:])
 
 
@@ -41,7 +42,7 @@ class LatticeNet(Network):
     ) -> None:
         signature = signature_of(problem)
         shape = tuple(
-            int(size) for size in (_proportional_shape(signature.mesh) if shape is None else shape)
+            int(size) for size in (_proportional_shape(signature) if shape is None else shape)
         )
         if len(shape) != signature.mesh.points.shape[1] or not np.isin(shape, _SIDES).all():
             raise InputError(
@@ -61,16 +62,18 @@ class LatticeNet(Network):
         )
 
     def forward(self, inputs: Fields) -> Fields:
-        channels, constants = self.encoder(self.stacked_inputs(inputs))
+        stacked = self.stacked_inputs(inputs)
+        channels, constants = self.encoder(stacked)
         channels = self.unet(channels, self.context(constants) if self.context else None)
         channels = channels.flatten(1, -2).transpose(0, 1).contiguous()
-        return self.unknowns([decoder(channels) for decoder in self.decoders])
+        return self.unknowns([decoder(channels, stacked) for decoder in self.decoders])
 
 
-def _proportional_shape(mesh: Nodes) -> np.ndarray:
-    """About ``LATTICE_POINTS`` points in cells as near to cubes as the thinnest axis allows."""
-    sides = extents(mesh)
-    sizes, remaining = np.zeros(len(sides), int), LATTICE_POINTS[len(sides)]
+def _proportional_shape(signature: Signature) -> np.ndarray:
+    """``LATTICE_POINTS``, or fewer on a coarse mesh, as evenly spaced as a thin axis allows."""
+    sides = extents(signature.mesh)
+    nodes = max(len(part.dofs) for part in signature.stacked_parts())
+    sizes, remaining = np.zeros(len(sides), int), min(LATTICE_POINTS[len(sides)], nodes / 2)
     for done, axis in enumerate(order := np.argsort(sides)):
         spacing = (sides[order[done:]].prod() / remaining) ** (1 / (len(sides) - done))
         sizes[axis] = _SIDES[np.abs(np.log(_SIDES * spacing / sides[axis])).argmin()]

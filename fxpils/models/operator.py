@@ -20,7 +20,6 @@ from fxpils.models.matching import as_fields
 from fxpils.models.network import Network, signature_of
 from fxpils.models.ranges import warn_outside_range
 
-FILE_NAME = files.FILE_NAME
 DOFS_AT_ONCE = 300_000
 
 

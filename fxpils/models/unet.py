@@ -9,6 +9,7 @@ from torch.nn import functional
 
 COARSEST = 5
 """An axis is halved until it has at most this many points."""
+LARGEST_GATE = 4
 
 _CONVOLUTIONS: dict[int, Any] = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TRANSPOSED: dict[int, Any] = {
@@ -43,13 +44,12 @@ class GatedBlock(nn.Module):
         self.mix = _weight(width, width, gain=0.3)
 
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
-        # Gates that grew with the state would let a stack of blocks explode.
-        bounded = x * torch.rsqrt((x * x).mean(dim=-1, keepdim=True) + 1)
-        gate = functional.linear(bounded, self.gate) + self.position.to(x.dtype)
+        gate = functional.linear(x, self.gate) + self.position
         if self.condition is not None and context is not None:
             gate = gate + functional.linear(context, self.condition)
-        gated = _convolve(x, self.stencil, padding=1) * functional.silu(gate)
-        return x + functional.linear(gated, self.mix)
+        # Gates that grew with the state without bound would let a stack of blocks explode.
+        gate = functional.silu(functional.hardtanh(gate, -20, LARGEST_GATE))
+        return x + functional.linear(_convolve(x, self.stencil, padding=1) * gate, self.mix)
 
 
 class UNet(nn.Module):

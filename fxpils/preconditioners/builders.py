@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import scipy.sparse as sp
@@ -13,15 +14,18 @@ from fxpils.discrete.maps import BlockDiagonal, Chain, Diagonal, Gauged
 from fxpils.errors import InputError
 from fxpils.preconditioners import grids
 from fxpils.preconditioners.checks import Inspector
-from fxpils.preconditioners.methods import GAMG, GMG, LU, Method  # noqa: F401
+from fxpils.preconditioners.methods import GMG, Method
 from fxpils.preconditioners.petsc import PetscMap, PetscSolver
 from fxpils.preconditioners.spectrum import (
     eigenvalues_on,
     is_definite,
     preconditioned_eigenvalues,
+    softness,
     spread,
 )
 from fxpils.preconditioners.system import System, balanced, rigid_modes
+
+SOFTEST = 3.0
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Preconditioner:
             Showing that it is definite takes time, which most losses need not spend.
         contraction: The factor by which one application of ``inverse`` shrinks an error.
         spread: The ratio of the preconditioned Jacobian's extreme eigenvalues, in magnitude.
+        softness: How much softer the softest mode is than the material; see ``softness``.
     """
 
     name: str
@@ -42,6 +47,16 @@ class Preconditioner:
     norm: Callable[[], LinearMap | None]
     contraction: float
     spread: float
+    softness: float = 0.0
+
+    @property
+    def locks(self) -> bool:
+        """Whether errors that are small in L² outweigh the solution itself in the energy norm.
+
+        A network then finds no way to bend a slender body, as a coarse mesh finds none, or to
+        move a stiff inclusion.
+        """
+        return self.softness > SOFTEST
 
 
 def _bridge(
@@ -103,6 +118,7 @@ def approximate_inverse(system: System, method: Method, symmetric: bool) -> Prec
     )
     solver = _gauged(_scaled(bridge, units**-0.5, units**-0.5), system, slice(None))
 
+    @cache
     def norm() -> LinearMap | None:
         definite = symmetric and bridge.symmetric and is_definite(solver, matrix)
         return _scaled(solver, rows, rows) if definite else None
@@ -125,6 +141,7 @@ def users_inverse(system: System, inverse: LinearMap) -> Preconditioner:
     inspector.check_linear(inverse.apply)
     inspector.check_transpose(inverse.apply, inverse.apply_transpose)
 
+    @cache
     def norm() -> LinearMap | None:
         symmetric = inspector.is_transpose(inverse.apply, inverse.apply)
         diagonal = sp.diags_array(system.stiffness, format="csr")
@@ -139,7 +156,8 @@ def measured(
     """``inverse`` with its measured quality."""
     eigenvalues = eigenvalues_on(system, inverse)
     contraction = float(np.abs(1 - eigenvalues).max())
-    return Preconditioner(name, inverse, norm, contraction, spread(eigenvalues))
+    soft = softness(system, inverse)
+    return Preconditioner(name, inverse, norm, contraction, spread(eigenvalues), soft)
 
 
 def multipliers(system: System) -> list[Part]:

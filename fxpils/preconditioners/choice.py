@@ -18,14 +18,17 @@ from fxpils.preconditioners.builders import (
     users_inverse,
 )
 from fxpils.preconditioners.methods import GAMG, LU, Method, select_method
+from fxpils.preconditioners.spectrum import amplification
 from fxpils.preconditioners.system import System
 
 Choice = str | Mapping[str, Any] | LinearMap
 
 # A cycle that contracts less, or a Schur diagonal that leaves a wider spread, gives way to a
-# factorisation if that is affordable.
+# factorisation if that is affordable. So does a cycle that has to work in L² but amplifies
+# errors there, as it does in a slender body.
 WORST_CONTRACTION = 0.9
 WORST_SPREAD = 200.0
+WORST_AMPLIFICATION = 5.0
 LARGEST_FACTORISATION = {1: np.inf, 2: 2_000_000, 3: 150_000}
 
 
@@ -58,6 +61,8 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
             pass  # Multigrid breaks down on an indefinite matrix.
         else:
             good = cycle.contraction < WORST_CONTRACTION and cycle.spread < WORST_SPREAD
+            if good and cycle.inverse and cycle.locks:
+                good = amplification(system, cycle.inverse) < WORST_AMPLIFICATION
             if good or (cycle.contraction < 1 and not affordable):
                 return cycle
     return _build(system, LU, symmetric, schur_weight)

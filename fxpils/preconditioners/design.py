@@ -36,7 +36,9 @@ class Design:
         """The metric for a survey of inputs, and states that are typical of them."""
         if self.preconditioner == "none":
             return Metric([], None, "none (plain least squares)")
-        from fxpils.preconditioners.choice import build  # Loads PETSc.
+        # These load PETSc.
+        from fxpils.preconditioners.choice import build, can_factorise
+        from fxpils.preconditioners.individual import WORST_WIDENING, IndividualMetric, widening
 
         def linearize(varied: Fields) -> System:
             return problem.linearize(batches.select(solution, [0]), varied)
@@ -53,7 +55,9 @@ class Design:
         name = " or ".join(dict.fromkeys(b.name for b in built))
         norm = self.norm
         if norm == "auto":
-            norm = "mass" if all(b.inverse for b in built) else "dual"
+            # The dual norm sees the error's gradient too, and needs one application, not two.
+            dual = all(b.inverse is None or (not b.locks and b.norm()) for b in built)
+            norm = "dual" if dual else "mass"
         maps = [m for b in built if (m := b.norm() if norm == "dual" else b.inverse)]
         if len(maps) < len(built):
             reason = "is not symmetric positive definite" if norm == "dual" else "is no inverse"
@@ -69,7 +73,14 @@ class Design:
             name += " rescaled for each sample" if rescaling else ""
         weights = None if norm == "dual" else solution_norm(signature, scales, norm == "mass")
         contraction = max(b.contraction for b in built)
-        return Metric(maps, weights, f"{name}, in the {norm} norm", contraction, anchors, rescaling)
+        name += f", in the {norm} norm"
+        metric = Metric(maps, weights, name, contraction, anchors, rescaling)
+        automatic = self.preconditioner == self.norm == "auto" and all(b.inverse for b in built)
+        if automatic and names and problem.is_linear and can_factorise(signature):
+            widened = widening(metric, inputs, linearize, built[0].spread)
+            if widened > WORST_WIDENING:
+                return IndividualMetric(linearize, solution_norm(signature, scales), widened)
+        return metric
 
 
 def _typical_systems(

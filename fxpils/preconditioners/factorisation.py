@@ -13,11 +13,11 @@ class Factorisation:
     """The exact inverse of a Jacobian, on the residuals that a solution can explain."""
 
     def __init__(self, system: System) -> None:
+        if not np.isfinite(system.jacobian.data).all():
+            raise SolveError("the Jacobian is NaN or infinite")
         self.system = system
         self.weights = np.sqrt(system.stiffness)
         matrix = system.regular(pin=True)
-        if not np.isfinite(matrix.data).all():
-            raise SolveError("the Jacobian is NaN or infinite")
         self._solver = PetscSolver(balanced(matrix, system.stiffness), LU.options)
         probe = np.random.default_rng(0).standard_normal(len(self.weights)) / self.weights
         missed = self._solve(matrix @ probe)[0] - probe

@@ -56,6 +56,9 @@ class PetscSolver:
             for level, prolongation in enumerate(reversed(prolongations), start=1):
                 pc.setMGInterpolation(level, _aij(prolongation))
         self._set_up(options)
+        pc = self.ksp.getPC()
+        direct = (self.ksp.getType(), pc.getType()) == ("preonly", "lu")
+        self._solves_blocks = direct and pc.getFactorSolverType() == "mumps" and not self.failed
 
     def _set_up(self, options: Mapping[str, Any]) -> None:
         prefix = self.ksp.getOptionsPrefix()
@@ -86,6 +89,14 @@ class PetscSolver:
         solve = self.ksp.solveTranspose if transpose else self.ksp.solve
         rows = np.require(rows, np.float64, ["C", "W"])
         results = np.empty_like(rows)
+        if len(rows) > 1 and self._solves_blocks:
+            # One pass over the factors serves the batch. Multigrid gains nothing that way.
+            blocks = [
+                PETSc.Mat().createDense(a.shape[::-1], array=a.ravel(), comm=PETSc.COMM_SELF)
+                for a in (rows, results)
+            ]
+            (self.ksp.matSolveTranspose if transpose else self.ksp.matSolve)(*blocks)
+            return results
         for row, result in zip(rows, results, strict=True):
             self._x.placeArray(row)
             self._y.placeArray(result)

@@ -5,7 +5,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from fxpils.discrete.linear import SparseMap
+from fxpils.discrete.linear import LinearMap, SparseMap
 from fxpils.preconditioners.checks import Map, probes
 from fxpils.preconditioners.system import System
 
@@ -95,3 +95,38 @@ def spread(eigenvalues: np.ndarray) -> float:
     """The ratio of the largest to the smallest, in magnitude."""
     sizes = np.abs(eigenvalues)
     return float(sizes.max() / sizes.min()) if sizes.min() > 0 else np.inf
+
+
+def softness(system: System, inverse: Map) -> float:
+    """The energy of a wave as long as the domain is wide, over that of the softest mode.
+
+    It depends on neither the mesh nor the units: about 0.2 for a clamped membrane, and 400 for
+    a bracket that bends.
+    """
+    volumes = system.volumes
+    dimension = system.signature.mesh.reference.shape[1]
+    relative_sizes = (volumes * len(system.parts) / volumes.sum()) ** (2 / dimension)
+    # Each part's mass is multiplied by its mean modulus, so that parts in unlike units compare.
+    weights = np.zeros(len(system.free))
+    for part in system.parts:
+        dofs = part.dofs.ravel()
+        modulus = (system.stiffness * relative_sizes)[dofs].sum() / volumes[dofs].sum()
+        weights[dofs] = modulus * volumes[dofs]
+    mass = torch.from_numpy(weights * system.free)
+    mode = torch.rand(1, len(mass), generator=torch.Generator().manual_seed(0), dtype=mass.dtype)
+    mode = mode / mass.sqrt().clamp(min=1e-150) * (mass > 0)
+    for _ in range(5):
+        mode = inverse(mass * mode / (mass * mode**2).sum().sqrt())
+    return float((mass * mode**2).sum().sqrt())
+
+
+def amplification(system: System, inverse: LinearMap) -> float:
+    """The largest factor by which one application of ``inverse`` multiplies an error, in L²."""
+    jacobian, mass = SparseMap(system.jacobian), torch.from_numpy(system.volumes)
+    error = system.admissible(probes(1, len(mass)))
+    for _ in range(5):
+        error = error / (mass * error**2).sum().sqrt().clamp(min=1e-150)
+        left = system.admissible(error - inverse(jacobian(error)))
+        back = mass * left - jacobian(inverse(mass * left, transpose=True), transpose=True)
+        error = system.admissible(back / mass)
+    return float((mass * left**2).sum().sqrt())

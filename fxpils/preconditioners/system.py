@@ -35,6 +35,14 @@ class System:
         return np.concatenate([c.free.values for c in self.signature.constraints.values()]) > 0
 
     @cached_property
+    def volumes(self) -> np.ndarray:
+        """The diagonal of the mass matrix."""
+        volumes = np.zeros(len(self.free))
+        for part in self.parts:
+            volumes[part.dofs] = part.mass.diagonal()[:, None]
+        return volumes
+
+    @cached_property
     def gauge(self) -> Gauge | None:
         """The null space over the stacked unknowns."""
         constraints = self.signature.constraints.values()

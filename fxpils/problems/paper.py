@@ -75,3 +75,9 @@ BENCHMARKS = {
         _preset(32, model="gaot", loss="weighted", schur_weight=16.0, rate=1e-3, final_rate=1e-6),
     ),
 }
+
+
+def extras(name: str) -> dict[str, Any]:
+    """The keywords of ``fx.main`` for a benchmark, besides its problem."""
+    benchmark = BENCHMARKS[name]
+    return {key: getattr(benchmark, key) for key in ("equation", "presets", "report")}

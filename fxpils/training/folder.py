@@ -11,7 +11,8 @@ import numpy as np
 
 from fxpils.discrete.fields import Fields
 from fxpils.errors import InputError
-from fxpils.models.operator import FILE_NAME, Operator
+from fxpils.models.files import FILE_NAME
+from fxpils.models.operator import Operator
 from fxpils.storage import replacing
 
 CHECKPOINT, LOCK, PENDING = "checkpoint.h5", ".lock", "pending"

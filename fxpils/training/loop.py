@@ -9,7 +9,7 @@ import numpy as np
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import Stream
+from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.models.operator import Operator
 from fxpils.training.calibration import calibrate, survey
 from fxpils.training.machine import seed_torch
@@ -35,7 +35,7 @@ class Trainer:
 
     def __init__(
         self,
-        problem: Any,
+        problem: BaseProblem,
         operator: Operator,
         loss: Any,
         settings: Settings,
@@ -91,7 +91,7 @@ class Trainer:
         )
         if self._refreshes and self.progress >= self._refreshes[0] and step >= 30:
             self._refresh()
-        inputs = batches.convert(self.samples.draw(step), self.dtype)
+        inputs = batches.convert(self.samples.draw(step, self.progress), self.dtype)
         solution = self.operator.unconstrained(inputs)
         losses = self.loss.per_sample(solution, inputs) / self._unit
         self.recipe.optimizer.zero_grad()

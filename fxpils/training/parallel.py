@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from fxpils.training.ranks import Ranks
-from fxpils.training.soap import LARGEST_ROTATED_SIDE
-
-# The cost of a parameter group's calls into torch, in multiplications.
-GROUP_OVERHEAD = 1e6
+from fxpils.training.soap import real
 
 State = dict[int, dict[str, Any]]
 """An optimiser's state, by the position of the parameter."""
@@ -27,8 +24,9 @@ class SharedOptimizer:
         self._divided = ranks.size > 1 and hasattr(optimizer, "step_group")
         groups = optimizer.param_groups
         self._parameters = [p for group in groups for p in group["params"]]
-        everything = [list(range(len(groups)))] * ranks.size
-        shares = _divide([_cost(g) for g in groups], ranks.size) if self._divided else everything
+        shares = [list(range(len(groups)))] * ranks.size
+        if self._divided:
+            shares = _divide([optimizer.cost(group) for group in groups], ranks.size)
         self._groups = shares[ranks.rank]  # Positions, since loading a state makes new groups.
         self._owned = [[p for i in share for p in groups[i]["params"]] for share in shares]
 
@@ -54,7 +52,7 @@ class SharedOptimizer:
         for index in self._groups:
             self.optimizer.step_group(self.optimizer.param_groups[index])
         weights = [parameter for share in self._owned for parameter in share]
-        counts = [sum(_real(p).numel() for p in share) for share in self._owned]
+        counts = [sum(real(p).numel() for p in share) for share in self._owned]
         flat = _flatten(weights).cpu()
         mine = flat.split(counts)[self._ranks.rank].clone()
         self._ranks.comm.Allgatherv(mine.numpy(), (flat.numpy(), counts))
@@ -91,25 +89,13 @@ def _divide(costs: list[float], count: int) -> list[list[int]]:
     return shares
 
 
-def _cost(group: dict) -> float:
-    first = group["params"][0]
-    rows = len(first) if first.ndim else 1
-    sides = (rows, first.numel() // max(rows, 1))
-    rotated = sum(side for side in sides if min(sides) > 1 and side <= LARGEST_ROTATED_SIDE)
-    return GROUP_OVERHEAD + len(group["params"]) * first.numel() * (1 + rotated)
-
-
-def _real(x: Tensor) -> Tensor:
-    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-
-
 def _flatten(tensors: list[Tensor]) -> Tensor:
-    flat = torch.cat([_real(tensor).reshape(-1) for tensor in tensors])
+    flat = torch.cat([real(tensor).reshape(-1) for tensor in tensors])
     return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
 
 def _unflatten(flat: Tensor, tensors: list[Tensor]) -> None:
-    targets = [_real(tensor) for tensor in tensors]
+    targets = [real(tensor) for tensor in tensors]
     pieces = flat.to(targets[0].device).split([target.numel() for target in targets])
     for target, piece in zip(targets, pieces, strict=True):
         target.copy_(piece.view(target.shape))

@@ -1,5 +1,7 @@
 """The one recipe for all problems: the objective, the optimiser and its schedule."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +20,10 @@ class Recipe:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         if not self.parameters:
             raise InputError("The model has no trainable parameters. Pass one that has.")
-        self.peak_rate = settings.rate or (model if isinstance(model, Network) else Network).rate
+        suited = (model if isinstance(model, Network) else Network).rate
+        # Adam does not scale a layer's rate by its width, as Soap does.
+        self.peak_rate = settings.rate or (suited if settings.optimizer == "soap" else suited / 5)
+        self._settings = settings
         kind = {"soap": Soap, "adam": torch.optim.Adam}[settings.optimizer]
         self.optimizer: torch.optim.Optimizer = kind(self.parameters, lr=self.peak_rate)
 
@@ -28,8 +33,13 @@ class Recipe:
         The root keeps samples with large solutions from drowning the others, and the gradient
         from fading as the error falls.
         """
+        if self._settings.objective == "mean":
+            return losses
         return (losses.clamp(min=0) + 1e-16).sqrt()
 
     def set_rate(self, step: int, progress: float) -> None:
+        cosine, final = self._settings.schedule == "cosine", self._settings.final_rate
+        remaining = (1 + math.cos(math.pi * progress)) / 2 if cosine else 1 - progress
+        rate = final + (self.peak_rate - final) * remaining
         for group in self.optimizer.param_groups:
-            group["lr"] = self.peak_rate * min(1, (step + 1) / WARM_UP_STEPS) * (1 - progress)
+            group["lr"] = rate * min(1, (step + 1) / WARM_UP_STEPS)

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,16 @@ from fxpils.training.saving import describe_saved, fitted_settings
 from fxpils.training.settings import Settings
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals
 
+Report = Callable[[Any, Operator, Path], dict[str, Any]]
 
-def train(problem: BaseProblem, model: nn.Module | str | None = None, **options: Any) -> Operator:
+
+def train(
+    problem: BaseProblem,
+    model: nn.Module | str | None = None,
+    *,
+    report: Report | None = None,
+    **options: Any,
+) -> Operator:
     """Train an operator for ``problem``, test it, and save it if ``out`` is given.
 
     Under ``mpirun`` every rank makes the same call, and each gets the operator.
@@ -40,6 +48,7 @@ def train(problem: BaseProblem, model: nn.Module | str | None = None, **options:
         problem: The problem, or one from ``fx.load_problem``.
         model: The name of a built-in network; any module from standardized fields to
             standardized fields; or an ``Operator``, to go on training a copy of it.
+        report: Takes the problem, the tested operator and the folder; returns further metrics.
         options: ``steps``, ``minutes``, ``seed``, ``out`` and the other fields of ``Settings``.
             ``preconditioner`` takes all that ``PreconditionedLoss`` does, and ``loss`` a module
             with a ``per_sample`` method too.
@@ -56,7 +65,7 @@ def train(problem: BaseProblem, model: nn.Module | str | None = None, **options:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), tuned_for_steps():
             trainer = _trainer(problem, model, settings, ranks, device)
             _take_steps(trainer, folder, display)
-        _report(trainer, folder, display)
+        _finish(trainer, folder, display, report)
     operator = trainer.operator
     if "warning" in operator.metrics and ranks.rank == 0:
         warnings.warn(operator.metrics["warning"], TrainingWarning, stacklevel=2)
@@ -142,7 +151,9 @@ def _take_steps(trainer: Trainer, folder: RunFolder | None, display: Display) ->
         raise Interrupted(warning, stop, operator)
 
 
-def _report(trainer: Trainer, folder: RunFolder | None, display: Display) -> None:
+def _finish(
+    trainer: Trainer, folder: RunFolder | None, display: Display, report: Report | None
+) -> None:
     operator = trainer.operator
     errors, example = measure_errors(trainer, display)
     del operator.metrics["warning"]
@@ -156,6 +167,11 @@ def _report(trainer: Trainer, folder: RunFolder | None, display: Display) -> Non
         folder.save_curve(trainer.losses)
         if example:
             folder.save_example(operator, example)
+        if report:
+            further = report(trainer.problem, operator, folder.path)
+            display.print(table(further.items()))
+            operator.metrics |= further
+            folder.save_operator(operator)
         folder.publish()
 
     trainer.ranks.on_first(save)

@@ -11,15 +11,18 @@ from fxpils.discrete.scales import Scale, Scaling
 from fxpils.training.ranks import Ranks
 from fxpils.training.settings import Settings
 
-# A roll-out that strays this many scales from the usual states starts again.
-FURTHEST_STATE = 30.0
+# A roll-out that strays this many times further than any reference state starts again.
+FURTHEST_STATE = 2.0
+# Roll-outs grow to full length over this part of the budget; an untrained one leads nowhere real.
+GROWTH = 0.2
 
 
 class Samples:
     """One rank's rows of batches that depend on the seed and the step alone.
 
-    For a time step, each row of the batch follows a roll-out of the operator itself and starts
-    a new one at the horizon. The rows are staggered, so that every batch has states of all ages.
+    For a time step, each row of the batch follows roll-outs of the operator itself. Their
+    lengths differ from row to row, up to the horizon, so every batch has states of many ages and
+    more of the early ones, whose errors last longest.
     Half of the rows draw their other inputs anew at each step; the rest keep them.
     """
 
@@ -37,6 +40,10 @@ class Samples:
         self._scalings = {
             name: Scaling(signature.inputs[name], scales) for name in signature.feedback
         }
+        self._reach = {
+            name: max(scales[part.name].reach for part in signature.inputs[name].parts)
+            for name in signature.feedback
+        }
         self._carried: Fields = {}
         self._fixed: Fields = {}
         if count := settings.training_samples:
@@ -45,15 +52,17 @@ class Samples:
             self._fixed = problem.sample(count, Stream.TRAINING.generator(self._seed, 2))
             self._orders: dict[int, np.ndarray] = {}
 
-    def draw(self, step: int) -> Fields:
+    def draw(self, step: int, progress: float = 1.0) -> Fields:
         fresh = batches.convert(batches.select(self._whole_batch(step), self._rows), self._device)
         if not self._carried:
             return fresh
         rows = torch.arange(self._batch, device=self._device)[self._rows]
-        horizon = self._problem.horizon
-        going = (step + rows * horizon // self._batch) % horizon != 0
+        longest = self._problem.horizon * min(1.0, progress / GROWTH)
+        lengths = (longest * (rows + 1) / self._batch).ceil().clamp(min=1).long()
+        going = (step + rows) % lengths != 0
         for name, scaling in self._scalings.items():
-            going &= scaling.standardize(self._carried[name]).square().mean(1) < FURTHEST_STATE**2
+            distance = scaling.standardize(self._carried[name]).abs().amax(dim=1)
+            going &= distance < FURTHEST_STATE * self._reach[name]
         for name, values in self._carried.items():
             keep = going if name in self._scalings else going & (rows % 2 == 0)
             fresh[name] = torch.where(keep[:, None], values, fresh[name])

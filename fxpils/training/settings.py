@@ -6,11 +6,11 @@ This module imports no torch, so that ``--help`` answers at once.
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from fxpils.errors import InputError
 
-DEFAULT_STEPS = 4000
+DEFAULT_STEPS = 3000
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Settings:
     """How to train."""
 
     steps: int | None = None
-    """The number of steps: 4000 unless minutes is given. With both, the first to run out."""
+    """The number of steps: 3000 unless minutes is given. With both, the first to run out."""
     minutes: float | None = None
     """The time to train for, without set-up and testing."""
     seed: int = 0
@@ -43,6 +43,12 @@ class Settings:
     """The size of a fixed training set, visited in shuffled epochs, in place of fresh samples."""
     rate: float | None = None
     """The peak learning rate, in place of the network's own."""
+    final_rate: float = 0.0
+    """The learning rate at the end."""
+    schedule: Literal["linear", "cosine"] = "linear"
+    """How the learning rate falls."""
+    objective: Literal["root", "mean"] = "root"
+    """What to minimise: the mean of the roots of the samples' losses, or their plain mean."""
     optimizer: Literal["soap", "adam"] = "soap"
     """The optimiser."""
     device: str = "auto"
@@ -64,8 +70,12 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not 0 < value < float("inf"):
                 raise InputError(f"{name} is {value}; it must be a positive number.")
-        if self.optimizer not in ("soap", "adam"):
-            raise InputError(f"There is no optimizer {self.optimizer!r}. Use 'soap' or 'adam'.")
+        if not 0 <= self.final_rate < float("inf"):
+            raise InputError(f"final_rate is {self.final_rate}; it must be zero or positive.")
+        for name in ("schedule", "objective", "optimizer"):
+            value, known = getattr(self, name), get_args(Settings.__annotations__[name])
+            if value not in known:
+                raise InputError(f"There is no {name} {value!r}. Use one of {list(known)}.")
 
     def as_data(self) -> dict[str, Any]:
         """The settings as JSON can hold them."""

@@ -1,5 +1,6 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbasis of each weight matrix's gradient covariance."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -8,17 +9,21 @@ import torch
 from torch import Tensor
 
 LARGEST_ROTATED_SIDE = 512
+LARGEST_STACK = 50_000  # Numbers. Several stacks can be shared among ranks.
+RATE_FAN_IN = 9
 
 
 class Soap(torch.optim.Optimizer):
-    """SOAP with the parameters of one shape stacked, which matters when a step takes 20 ms.
+    """SOAP with the matrices of one shape stacked, which matters when a step takes 20 ms.
 
-    Each stack is one parameter group, and its state is kept with the group's first parameter.
-    Vectors, and the sides of a matrix that are too long, are not rotated, which is plain Adam.
+    A parameter is a matrix of its first axis against the others. Each stack is one parameter
+    group, whose state is kept with its first parameter. All that has one row or column is one
+    group too, and gets plain Adam; nor is a very long side of a matrix rotated.
 
     Args:
         parameters: What to optimise.
-        lr: The learning rate.
+        lr: The learning rate. A layer with many inputs sums many small changes, so beyond
+            ``RATE_FAN_IN`` its rate falls with the root of their number.
         betas: The decay of the gradient's mean, and that of its squares and covariances.
         interval: The number of steps between updates of the eigenbases.
     """
@@ -32,32 +37,41 @@ class Soap(torch.optim.Optimizer):
     ) -> None:
         stacks = defaultdict(list)
         for parameter in parameters:
-            stacks[_real(parameter).shape].append(parameter)
-        groups = [{"params": stack} for stack in stacks.values()]
+            rows = len(parameter) if parameter.ndim else 1
+            columns = real(parameter).numel() // max(rows, 1)
+            stacks[(rows, columns) if min(rows, columns) > 1 else None].append(parameter)
+        groups = []
+        for sides, stack in stacks.items():
+            count = max(1, LARGEST_STACK // math.prod(sides)) if sides else len(stack)
+            for start in range(0, len(stack), count):
+                groups.append({"params": stack[start : start + count], "sides": sides})
         super().__init__(groups, {"lr": lr, "betas": betas, "interval": interval})
 
-    @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             self.step_group(group)
 
     @torch.no_grad()
     def step_group(self, group: dict[str, Any]) -> None:
-        weights = [_real(p) for p in group["params"]]
-        gradients = torch.stack(
-            [_real(torch.zeros_like(p) if p.grad is None else p.grad) for p in group["params"]]
-        )
-        matrices = gradients.reshape(
-            len(weights), weights[0].shape[0] if weights[0].ndim else 1, -1
-        )
-        direction = _direction(matrices, self.state[group["params"][0]], group)
-        # A layer with many inputs sums many small changes, so each has to be smaller.
-        rows, columns = matrices.shape[1:]
-        rate = group["lr"] * (min(1, 3 / columns**0.5) if rows > 1 and columns > 1 else 1)
-        torch._foreach_add_(weights, direction.view(gradients.shape).unbind(), alpha=-rate)
+        parameters, sides = group["params"], group["sides"]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        flat = torch.cat([real(gradient).reshape(-1) for gradient in gradients])
+        matrices = flat.view(-1, *sides) if sides else flat.view(1, 1, -1)
+        direction = _direction(matrices, self.state[parameters[0]], group).view(-1)
+        weights = [real(parameter) for parameter in parameters]
+        pieces = direction.split([weight.numel() for weight in weights])
+        steps = [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
+        rate = group["lr"] * (min(1, RATE_FAN_IN / sides[1]) ** 0.5 if sides else 1)
+        torch._foreach_add_(weights, steps, alpha=-rate)
+
+    @staticmethod
+    def cost(group: dict[str, Any]) -> float:
+        """A group's work in multiplications, with an allowance for the calls into torch."""
+        rotated = sum(side for side in group["sides"] or () if side <= LARGEST_ROTATED_SIDE)
+        return 1e6 + sum(parameter.numel() for parameter in group["params"]) * (10 + rotated)
 
 
-def _real(x: Tensor) -> Tensor:
+def real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
@@ -65,8 +79,8 @@ def _direction(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -
     first, second = group["betas"]
     if not state:
         state.update(step=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-        for side, size in zip(("left", "right"), gradient.shape[1:], strict=True):
-            if min(gradient.shape[1:]) > 1 and size <= LARGEST_ROTATED_SIDE:
+        for side, size in zip(("left", "right"), group["sides"] or (), strict=False):
+            if size <= LARGEST_ROTATED_SIDE:
                 identity = torch.eye(size).to(gradient).repeat(len(gradient), 1, 1)
                 state[side], state[f"{side} covariance"] = identity, torch.zeros_like(identity)
     state["step"] = step = state["step"] + 1
@@ -74,15 +88,16 @@ def _direction(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -
     rotated = _rotate(gradient, state)
     state["mean"].lerp_(rotated, 1 - first)
     state["square"].mul_(second).addcmul_(rotated, rotated, value=1 - second)
+    # The floor is relative, so that directions with only rounding in them take no full step.
+    floor = 1e-8 * state["square"].mean(dim=(1, 2), keepdim=True) + 1e-30
     correction = (1 - second**step) ** 0.5 / (1 - first**step)
-    direction = _rotate(
-        state["mean"] / state["square"].sqrt().add_(1e-12).div_(correction), state, back=True
-    )
+    scaled = (state["square"] + floor).rsqrt_().mul_(state["mean"]).mul_(correction)
+    direction = _rotate(scaled, state, back=True)
 
     for side, g in (("left", gradient), ("right", gradient.mT)):
         if side in state:
             state[f"{side} covariance"].baddbmm_(g, g.mT, beta=second, alpha=1 - second)
-    if step % group["interval"] == 0 or step in (1, 4, 10, 20):
+    if step % group["interval"] == 0 or step in (1, 4, 10):
         _update_bases(state)
     return direction
 
@@ -102,10 +117,10 @@ def _update_bases(state: dict[str, Any]) -> None:
         if side in state:
             covariance = state[f"{side} covariance"]
             trace = covariance.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None]
-            image = (covariance / (trace + 1e-30)) @ state[side] + 1e-9 * state[side]
+            image = (covariance / (trace + 1e-30)) @ state[side] + 1e-6 * state[side]
             order = (state[side] * image).sum(dim=1).argsort(dim=1, descending=True)
-            state[side] = torch.linalg.qr(
-                image.take_along_dim(order[:, None], dim=2)
-            ).Q.contiguous()
-            state["square"] = state["square"].take_along_dim(order.unsqueeze(3 - axis), dim=axis)
+            ranked = image.gather(2, order[:, None].expand_as(image))
+            state[side] = torch.linalg.householder_product(*torch.geqrf(ranked))
+            square = state["square"]
+            state["square"] = square.gather(axis, order.unsqueeze(3 - axis).expand_as(square))
     state["mean"] = _rotate(mean, state)
