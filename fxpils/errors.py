@@ -17,7 +17,7 @@ class SolveError(Error, RuntimeError):
 
 
 class TrainingError(Error, RuntimeError):
-    """A run that diverged, was interrupted or learned nothing."""
+    """A run that diverged, or whose residual is not finite."""
 
 
 class MissingDependency(Error, ImportError):

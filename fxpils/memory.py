@@ -10,7 +10,7 @@ from fxpils.errors import InputError
 
 
 def available_bytes() -> int:
-    """Free memory, within the limit that a container or a scheduler sets through cgroups."""
+    """This rank's share of free memory, within a container's or a scheduler's cgroup limit."""
     limits = [psutil.virtual_memory().available]
     membership = Path("/proc/self/cgroup")
     if membership.exists():
@@ -19,7 +19,9 @@ def available_bytes() -> int:
         texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
         used = psutil.Process().memory_info().rss
         limits += [int(text) - used for text in texts if text.isdigit()]
-    return min(limits)
+    # The ranks on a node each hold the whole problem.
+    ranks = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    return min(limits) // int(ranks or os.environ.get("SLURM_NTASKS_PER_NODE", 1))
 
 
 def require(needed: float, job: str, remedy: str) -> None:

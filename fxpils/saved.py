@@ -74,7 +74,7 @@ class SavedProblem(BaseProblem):
             "the original problem; its save(..., around=operator) linearises at predictions."
         )
 
-    def metric_for(self, design: Design) -> Metric:
+    def stored_metric(self, design: Design) -> Metric:
         """The stored metric, if each of the choices is the stored one or the default."""
         stored, defaults = vars(self.design), vars(Design("auto"))
         for name, choice in vars(design).items():

@@ -64,7 +64,7 @@ def test_gmg_refuses_other_meshes_with_the_reason():
         fx.PreconditionedLoss(scalar(12, 12), "gmg")
     moved = scalar.__wrapped__(4, 4)
     moved.signature.unknowns["u"].parts[0].nodes.points[7] += 0.01
-    with pytest.raises(fx.InputError, match="do not fill a grid"):
+    with pytest.raises(fx.InputError, match="needs a grid along the coordinate axes"):
         fx.PreconditionedLoss(moved, "gmg")
 
 

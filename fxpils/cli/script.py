@@ -69,7 +69,8 @@ def main(
         from fxpils.training.run import train
 
         options = {f.name: getattr(flags, f.name) for f in dataclasses.fields(Settings)}
-        stem = name or Path(inspect.getfile(inspect.unwrap(make_problem))).stem
+        function = inspect.unwrap(getattr(make_problem, "func", make_problem))  # Of a partial.
+        stem = name or Path(inspect.getfile(function)).stem
         options["out"] = flags.out or world().on_first(lambda: _default_folder(stem, flags))
         model, options["loss"] = baselines.select(
             flags.loss,

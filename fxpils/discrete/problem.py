@@ -108,6 +108,15 @@ class BaseProblem(ABC):
     def test_case(self, index: int, count: int) -> tuple[Fields, list[Fields]]:
         """The first ``count`` inputs of one batch of the test stream, and their trajectories."""
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the residual is linear in the unknowns."""
+        return self.jacobian_reads.isdisjoint(self.signature.unknowns)
+
+    def stored_metric(self, design: Any) -> Any:
+        """The loss's P and B for those choices, if the problem brings them along."""
+        return None
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Refuse to go on if ``discrete`` no longer matches what it was made from."""
 

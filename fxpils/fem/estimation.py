@@ -40,8 +40,8 @@ class ErrorEstimator:
         self._problem, self._signature = problem, problem.signature
         direct = can_factorise(problem.signature)
         self._is_exact = direct and not problem.jacobian_reads
-        design = Design("lu" if direct else "auto")
-        self._metric = design.build(problem, *first_states(problem))
+        design = Design("lu", "mass") if direct else Design("auto")
+        self._metric = design.build(problem, *first_states(problem), use_form=not direct)
         self._norm = solution_norm(problem.signature, problem.scales)
 
     def __call__(self, solution: Fields, inputs: Fields) -> Fields:

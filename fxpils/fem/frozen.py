@@ -34,6 +34,12 @@ def other_coefficients(
     for coefficient in found:
         if not any(coefficient is target for target in varying.values()):
             values = values_of(coefficient)
+            for name, target in varying.items():
+                if np.may_share_memory(values, values_of(target)):
+                    raise InputError(
+                        f"The form uses a piece of '{name}' made by .sub() or .split(), which UFL "
+                        "takes for another Function. Use ufl.split() on it instead."
+                    )
             if isinstance(coefficient, fem.Function):
                 label = f"Function '{coefficient.name}' ({values.min():.4g} to {values.max():.4g})"
             else:

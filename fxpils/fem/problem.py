@@ -127,11 +127,6 @@ class Problem(BaseProblem):
         """The names of the inputs and unknowns that the Jacobian depends on."""
         return self._assembler.jacobian_reads
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether the residual is linear in the unknowns."""
-        return self._assembler.is_linear
-
     def check_unchanged(self) -> None:
         """Refuse to go on if a coefficient that was frozen at set-up has another value now."""
         self._frozen.check()
@@ -206,7 +201,10 @@ class Problem(BaseProblem):
     def test_case(self, index: int, count: int) -> tuple[Fields, list[Fields]]:
         """The first ``count`` inputs of one batch of the test stream, and their trajectories."""
         inputs = self.discrete.test_inputs(index, count)
-        return inputs, self.trajectory(inputs, self.discrete.horizon)
+        try:
+            return inputs, self.trajectory(inputs, self.discrete.horizon)
+        except InputError as error:  # A rare sample without a solution must not cost the operator.
+            raise SolveError(str(error)) from error
 
     def save(
         self,

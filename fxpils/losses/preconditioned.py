@@ -10,7 +10,6 @@ from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem
 from fxpils.errors import InputError
 from fxpils.preconditioners.design import SCHUR_WEIGHT, Design, Norm, first_states
-from fxpils.saved import SavedProblem
 
 
 class PreconditionedLoss(nn.Module):
@@ -47,8 +46,8 @@ class PreconditionedLoss(nn.Module):
         self.problem, self._replay = problem, replay
         self.design = Design(preconditioner, norm, schur_weight)
         problem.check_unchanged()
-        if isinstance(problem, SavedProblem) and preconditioner != "none":
-            self.metric = problem.metric_for(self.design)
+        if preconditioner != "none" and (stored := problem.stored_metric(self.design)):
+            self.metric = stored
             self._typical: tuple[Fields, Fields] = ({}, {})
         else:
             self._build(*first_states(problem))

@@ -26,6 +26,11 @@ def extents(mesh: Nodes) -> np.ndarray:
     return np.maximum(sides, 1e-9 * sides.max())  # A surface in space can be flat.
 
 
+def in_unit_box(mesh: Nodes, points: np.ndarray) -> np.ndarray:
+    """Coordinates that run from 0 to 1 across the mesh's bounding box."""
+    return (points - mesh.points.min(axis=0)) / extents(mesh)
+
+
 def input_channels(signature: Signature) -> Iterator[tuple[Part, list[sp.csr_array]]]:
     """Each input part, with the maps from the stacked inputs to its components' nodal values."""
     start, size = 0, sum(layout.size for layout in signature.inputs.values())
@@ -102,8 +107,7 @@ class Decoder(nn.Module):
         super().__init__()
         assert part.nodes is not None
         points = part.nodes.points
-        unit = (points - signature.mesh.points.min(axis=0)) / extents(signature.mesh)
-        angles = np.pi * np.kron(unit, [1, 2, 4]).astype(np.float32)
+        angles = np.pi * np.kron(in_unit_box(signature.mesh, points), [1, 2, 4]).astype(np.float32)
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
         self._features, self._spline = Table(features), SparseMap(lattice.spline(points))
         local = [

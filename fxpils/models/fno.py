@@ -12,8 +12,9 @@ from fxpils.discrete.fields import Fields
 from fxpils.discrete.grid import grid_of
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
+from fxpils.models.coding import in_unit_box
 from fxpils.models.network import Network, signature_of
-from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, in_unit_box, mlp, nodes_of
+from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, mlp, nodes_of
 
 MODES = {1: 32, 2: 16, 3: 8}
 

@@ -10,9 +10,10 @@ from torch import nn
 from fxpils.discrete.fields import Fields, Part
 from fxpils.discrete.lattice import Lattice
 from fxpils.errors import InputError
+from fxpils.models.coding import in_unit_box
 from fxpils.models.neighbours import NeighbourSum
 from fxpils.models.network import Network, signature_of
-from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, in_unit_box, mlp, nodes_of
+from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, mlp, nodes_of
 from fxpils.models.transformer import PATCH, PatchTransformer
 
 SIDES = {2: 16, 3: 8}
@@ -82,6 +83,10 @@ class GAOT(Network):
             )
             for part in parts
         )
+        # Inputs pass a dozen linear layers, each of which torch's default would nearly halve.
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear) and layer.weight.any():
+                nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
 
     def forward(self, inputs: Fields) -> Fields:
         values = self._inputs(self.stacked_inputs(inputs)).transpose(0, 1).contiguous()

@@ -22,10 +22,10 @@ def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout]) -> Fields:
     batches.check_names(given, layouts, "input")
     fields = {name: as_field(given[name], layout, name) for name, layout in layouts.items()}
     # As in torch, a plain number does not widen the tensors that it comes with.
-    tensors = [value for value in given.values() if isinstance(value, Tensor)]
+    arrays = [fields[n] for n, value in given.items() if isinstance(value, Tensor | np.ndarray)]
     for name, value in given.items():
-        if tensors and isinstance(value, int | float):
-            fields[name] = fields[name].to(batches.as_tensor(tensors[0], name))
+        if arrays and isinstance(value, int | float):
+            fields[name] = fields[name].to(arrays[0])
     fields = batches.aligned(batches.checked(fields, layouts, "input"))
     batches.check_finite(fields)
     return fields

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fxpils.discrete.fields import Nodes, Part
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
-from fxpils.models.coding import extents, input_channels, interleaved
+from fxpils.models.coding import input_channels, interleaved
 
 
 def check_sizes(**sizes: int) -> None:
@@ -33,11 +33,6 @@ def nodes_of(part: Part) -> Nodes:
 def finest_part(signature: Signature) -> Part:
     """The unknown part with the most nodes."""
     return max(signature.stacked_parts(), key=lambda part: len(part.dofs))
-
-
-def in_unit_box(mesh: Nodes, points: np.ndarray) -> np.ndarray:
-    """Coordinates that run from 0 to 1 across the mesh's bounding box."""
-    return (points - mesh.points.min(axis=0)) / extents(mesh)
 
 
 class NodalInputs:

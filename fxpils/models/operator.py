@@ -149,7 +149,7 @@ class Operator(nn.Module):
         if (theirs := _outline(signature)) != (ours := _outline(self.signature)):
             raise InputError(
                 f"The operator was trained for {ours}, but this problem has {theirs}. Give the "
-                "inputs and unknowns the same names and components."
+                "inputs and unknowns the same names, order and components."
             )
         model = self.model
         if isinstance(model, Network):
@@ -170,13 +170,16 @@ class Operator(nn.Module):
         files.export(path, self.model, self.predict, example)
 
 
-def _outline(signature: Signature) -> dict[str, str]:
-    layouts = signature.inputs | signature.unknowns
-    return {
-        part.name: f"{part.components} in {part.nodes.points.shape[1] if part.nodes else 0}D"
-        for layout in layouts.values()
-        for part in layout.parts
-    }
+def _outline(signature: Signature) -> str:
+    """The parts in their order, which is that of the network's channels."""
+    return " to ".join(
+        ", ".join(
+            f"{p.name} ({p.components} in {p.nodes.points.shape[1] if p.nodes else 0}D)"
+            for layout in layouts.values()
+            for p in layout.parts
+        )
+        for layouts in (signature.inputs, signature.unknowns)
+    )
 
 
 def load(path: str | Path, model: nn.Module | None = None) -> Operator:

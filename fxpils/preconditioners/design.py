@@ -10,7 +10,7 @@ import torch
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import LinearMap
-from fxpils.discrete.problem import Stream
+from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.discrete.scales import Scaling
 from fxpils.errors import InputError
 from fxpils.preconditioners.anchors import Anchors, find_anchors
@@ -32,8 +32,13 @@ class Design:
     norm: Norm = "auto"
     schur_weight: float = SCHUR_WEIGHT
 
-    def build(self, problem: Any, solution: Fields, inputs: Fields) -> Metric:
-        """The metric for a survey of inputs, and states that are typical of them."""
+    def build(
+        self, problem: BaseProblem, solution: Fields, inputs: Fields, use_form: bool = True
+    ) -> Metric:
+        """The metric for a survey of inputs, and states that are typical of them.
+
+        Without ``use_form``, it comes from the Jacobian even if the problem has a form P.
+        """
         if self.preconditioner == "none":
             return Metric([], None, "none (plain least squares)")
         # These load PETSc.
@@ -48,10 +53,10 @@ class Design:
         adaptable = not isinstance(self.preconditioner, LinearMap)
         names = [name for name in inputs if adaptable and name in problem.jacobian_reads]
         anchors = find_anchors(inputs, names, signature, scales, linearize)
-        built = [
-            build(system, self.preconditioner, symmetric, self.schur_weight)
-            for system in _typical_systems(problem, solution, inputs, anchors)
-        ]
+        built = []
+        for system in _typical_systems(problem, solution, inputs, anchors):
+            system.surrogate = system.surrogate if use_form else None
+            built.append(build(system, self.preconditioner, symmetric, self.schur_weight))
         name = " or ".join(dict.fromkeys(b.name for b in built))
         norm = self.norm
         if norm == "auto":
@@ -84,7 +89,7 @@ class Design:
 
 
 def _typical_systems(
-    problem: Any, solution: Fields, inputs: Fields, anchors: Anchors | None
+    problem: BaseProblem, solution: Fields, inputs: Fields, anchors: Anchors | None
 ) -> Iterator[System]:
     """For each anchor, the Jacobian at its median input, averaged over some of its states."""
     everyone = torch.arange(batches.batch_size(inputs))

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 from scipy.interpolate import BSpline
 
 from fxpils.discrete.fields import Part
+from fxpils.discrete.grid import grid_of
 from fxpils.discrete.linear import SparseMap
 from fxpils.errors import InputError
 from fxpils.preconditioners.checks import probes
@@ -17,26 +18,14 @@ JACOBI_WEIGHT = 8 / 9  # The best smoother for bilinear elements.
 
 def find_grid(part: Part) -> tuple[list[np.ndarray], np.ndarray]:
     """The ticks on each axis of the part's dyadic grid, and its dofs in the grid's shape."""
-    assert part.nodes is not None
-    axes, indices = [], []
-    for x in part.nodes.points.T:
-        ordered = np.sort(x)
-        rounding = 1e-9 * np.ptp(x) + 1e-14 * np.abs(x).max()
-        axes.append(ordered[np.diff(ordered, prepend=-np.inf) > rounding])
-        indices.append(np.searchsorted(axes[-1], x, side="right") - 1)
-    shape, count = tuple(len(ticks) for ticks in axes), len(part.dofs)
-    if np.prod(shape) != count or len(np.unique(np.ravel_multi_index(indices, shape))) != count:
-        reason = "do not fill a grid along the coordinate axes, one at each point"
-    elif any((n - 1).bit_count() != 1 for n in shape):
-        reason = f"form a grid of {' × '.join(map(str, shape))}"
-    else:
-        dofs = np.empty((*shape, part.components), int)
-        dofs[tuple(indices)] = part.dofs
-        return axes, dofs
-    raise InputError(
-        f"Geometric multigrid needs 2^k + 1 nodes along each axis, but the nodes of '{part.name}' "
-        f"{reason}. Use such a mesh, or preconditioner='gamg'."
-    )
+    remedy = "Use such a mesh, or preconditioner='gamg'."
+    grid = grid_of(part, "Geometric multigrid", remedy)
+    if any((len(ticks) - 1).bit_count() != 1 for ticks in grid.ticks):
+        raise InputError(
+            f"Geometric multigrid needs 2^k + 1 nodes along each axis, but the nodes of "
+            f"'{part.name}' form a grid of {' × '.join(map(str, grid.nodes.shape))}. {remedy}"
+        )
+    return grid.ticks, part.dofs[grid.nodes]
 
 
 def prolongations(parts: list[Part], free: np.ndarray) -> list[sp.csr_array]:

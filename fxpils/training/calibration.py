@@ -23,8 +23,9 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[floa
     rounded = loss.per_sample(*(batches.convert(f, torch.float32) for f in (constant, inputs)))
     if not exact.isfinite().all():
         raise TrainingError(
-            "The residual is NaN or infinite before training. Check the form for a division "
-            "by zero, or a root or logarithm of a negative value."
+            "The residual is NaN or infinite for a constant solution. The form has to be finite "
+            "for an untrained network's predictions too, so guard each division, root and "
+            "logarithm: ufl.ln(ufl.max_value(J, 0.01)), say."
         )
     unit = float(exact.mean()) or 1.0
     offsets = [abs(s.offset / s.scale).max() for s in operator.scales.values() if not s.logarithmic]

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
+from fxpils.errors import InputError
 from fxpils.models.operator import Operator
 from fxpils.training.calibration import calibrate, survey
 from fxpils.training.machine import seed_torch
@@ -114,9 +116,10 @@ class Trainer:
         finite = all(values.isfinite().all() for values in solution.values())
         if finite and not math.isnan(self.losses[-1]):
             self._refreshes = [later for later in self._refreshes if later > self.progress]
-            self._linearized_at = (solution, inputs)
-            self.loss.refresh(solution, inputs)
-            self.recovery.forget()
+            with suppress(InputError):  # Any preconditioner has the right minimum; keep the old.
+                self.loss.refresh(solution, inputs)
+                self._linearized_at = (solution, inputs)
+                self.recovery.forget()
 
     def _share_weights(self) -> None:
         if self.ranks.size > 1:

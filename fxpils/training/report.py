@@ -65,6 +65,8 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
     metrics = evaluation.metrics() if evaluation else {}
     if reasons := [reason for share in ranks.collect(failures) for reason in share]:
         tested = metrics.setdefault("tested_samples", 0)
+        metrics["failed_solves"] = reasons
+        metrics.setdefault("failed", True)
         metrics["warning"] = (
             f"{metrics.get('warning', '')} Only {tested} of {count} samples were tested, since "
             f"{len(reasons)} batch(es) had no reference. {reasons[0]}"
