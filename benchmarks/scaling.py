@@ -89,7 +89,7 @@ def measure(batch: int, steps: int, size: float | None) -> None:
 
         setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))
 
-    timed(trainer.samples, "draw", lambda step: "draw")
+    timed(trainer.samples, "draw", lambda *_: "draw")
     timed(trainer.optimizer, "sum_gradients", lambda: "sum")
     timed(trainer.optimizer, "step", lambda: "optimizer")
     timed(trainer.recipe.optimizer, "step_group", id)
