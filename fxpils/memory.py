@@ -21,7 +21,7 @@ def available_bytes() -> int:
         limits += [int(text) - used for text in texts if text.isdigit()]
     # The ranks on a node each hold the whole problem.
     ranks = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    return min(limits) // int(ranks or os.environ.get("SLURM_NTASKS_PER_NODE", 1))
+    return min(limits) // int(ranks or os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
 
 
 def require(needed: float, job: str, remedy: str) -> None:
