@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Sizes:
     """The budget, which is the same for every method."""
 
-    steps: int = 450
+    steps: int = 300
     """The number of steps of each run."""
     batch: int = 8
     """The number of samples in a step."""

@@ -83,10 +83,6 @@ class GAOT(Network):
             )
             for part in parts
         )
-        # Inputs pass a dozen linear layers, each of which torch's default would nearly halve.
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear) and layer.weight.any():
-                nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
 
     def forward(self, inputs: Fields) -> Fields:
         values = self._inputs(self.stacked_inputs(inputs)).transpose(0, 1).contiguous()

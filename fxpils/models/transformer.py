@@ -21,8 +21,6 @@ class Block(nn.Module):
         self.attend = nn.Sequential(nn.RMSNorm(width, 1e-6), nn.Linear(width, 3 * width, False))
         self.expand = nn.Sequential(nn.RMSNorm(width, 1e-6), nn.Linear(width, 8 * width, False))
         self.merge, self.contract = nn.Linear(width, width), nn.Linear(4 * width, width)
-        for parameter in (*self.merge.parameters(), *self.contract.parameters()):
-            nn.init.zeros_(parameter)  # A new block passes its input on.
 
     def forward(self, x: Tensor) -> Tensor:
         projections = self.attend(x).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
