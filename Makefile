@@ -10,7 +10,7 @@ stokes: env
 	$(RUN) python scripts/stokes.py $(ARGS)
 
 test: env
-	$(RUN) python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: env
 	$(RUN) ruff check .

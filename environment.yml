@@ -19,6 +19,7 @@ dependencies:
   - psutil
   # Tests and checks
   - pytest
+  - pytest-xdist
   - hypothesis
   - meshio
   - mypy

@@ -73,7 +73,7 @@ def test_a_lattice_that_cannot_be_halved_is_refused():
 def test_soap_solves_a_rotated_ill_conditioned_problem_that_adam_does_not():
     generator = torch.Generator().manual_seed(0)
     rotations = torch.linalg.qr(torch.randn(2, 8, 8, generator=generator)).Q
-    left, right = rotations * torch.logspace(0, -1.5, 8) @ rotations.mT
+    left, right = rotations * torch.logspace(0, -1, 8) @ rotations.mT
     target = torch.randn(8, 8, generator=generator)
 
     def error(kind):

@@ -120,7 +120,8 @@ def _update_bases(state: dict[str, Any]) -> None:
             image = (covariance / (trace + 1e-30)) @ state[side] + 1e-6 * state[side]
             order = (state[side] * image).sum(dim=1).argsort(dim=1, descending=True)
             ranked = image.gather(2, order[:, None].expand_as(image))
-            state[side] = torch.linalg.householder_product(*torch.geqrf(ranked))
+            # Row-major, as a checkpoint restores it, so that a resumed run rounds alike.
+            state[side] = torch.linalg.qr(ranked).Q.contiguous()
             square = state["square"]
             state["square"] = square.gather(axis, order.unsqueeze(3 - axis).expand_as(square))
     state["mean"] = _rotate(mean, state)
