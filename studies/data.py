@@ -81,4 +81,5 @@ def on_training_set(store: Cache, spec: Spec, count: int, labelled: bool) -> Any
 
 
 def _keys(inputs: Fields) -> list[bytes]:
-    return [row.tobytes() for row in torch.cat(list(inputs.values()), dim=1).float().numpy()]
+    # Adding one hides denormal numbers, which training flushes to zero.
+    return [row.tobytes() for row in (torch.cat(list(inputs.values()), dim=1).float() + 1).numpy()]
