@@ -1,4 +1,4 @@
-"""Files that a release wrote must keep opening. Never rewrite them; add a folder for a new format."""
+"""Files that a release wrote must keep opening. Never rewrite them; a new format gets a folder."""
 
 import shutil
 from pathlib import Path
