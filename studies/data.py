@@ -10,7 +10,7 @@ import torch
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import TEST_BATCH
+from fxpils.discrete.problem import batches_of_test
 from fxpils.discrete.samplers import RowSampler
 from fxpils.problems.paper import BENCHMARKS
 from fxpils.training.evaluation import Case
@@ -46,8 +46,7 @@ def references(store: Cache, spec: Spec, purpose: str, count: int) -> Case:
         problem = problem_of(spec)
         if purpose == "test":
             inputs = batches.concatenate(
-                problem.discrete.test_inputs(index, min(TEST_BATCH, count - start))
-                for index, start in enumerate(range(0, count, TEST_BATCH))
+                problem.discrete.test_inputs(index, size) for index, size in batches_of_test(count)
             )
         else:
             inputs = problem.sample(count, seed=SEEDS[purpose], dtype=torch.float64)

@@ -19,6 +19,11 @@ from fxpils.errors import InputError
 TEST_BATCH = 8
 
 
+def batches_of_test(count: int) -> list[tuple[int, int]]:
+    """The index and size of each batch that the first ``count`` test samples come in."""
+    return list(enumerate(min(TEST_BATCH, count - start) for start in range(0, count, TEST_BATCH)))
+
+
 class Stream(IntEnum):
     """Independent random streams, so that no seed lets training see a test sample."""
 

@@ -13,7 +13,7 @@ from scipy import fft
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.discrete.problem import TEST_BATCH
+from fxpils.discrete.problem import batches_of_test
 
 
 def clamped_square(nodes: int) -> tuple[fem.FunctionSpace, fem.DirichletBC]:
@@ -60,8 +60,8 @@ def report(problem: fx.Problem, operator: fx.Operator, folder: Path) -> dict[str
     count, errors = operator.metrics.get("tested_samples", 0), []
     u = problem.unknowns["u"]
     square = problem.functional(u**2 * ufl.dx)
-    for index, start in enumerate(range(0, count, TEST_BATCH)):
-        inputs = problem.discrete.test_inputs(index, min(TEST_BATCH, count - start))
+    for index, size in batches_of_test(count):
+        inputs = problem.discrete.test_inputs(index, size)
         exact = closed_form(problem, inputs["f"])
         missed = operator(inputs)["u"] - exact
         errors += (square({"u": missed}, inputs) / square({"u": exact}, inputs)).sqrt().tolist()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxpils.discrete.problem import TEST_BATCH
+from fxpils.discrete.problem import batches_of_test
 from fxpils.errors import SolveError
 from fxpils.models.network import Network
 from fxpils.training.display import Display
@@ -48,13 +48,11 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
     failures: list[str] = []
 
     def cases() -> Iterator[Case]:
-        mine = range(0, count, TEST_BATCH)[ranks.rank :: ranks.size]
+        mine = batches_of_test(count)[ranks.rank :: ranks.size]
         with display.bar("Testing") as advance:
-            for done, start in enumerate(mine, 1):
+            for done, (index, size) in enumerate(mine, 1):
                 try:
-                    case = trainer.problem.test_case(
-                        start // TEST_BATCH, min(TEST_BATCH, count - start)
-                    )
+                    case = trainer.problem.test_case(index, size)
                 except SolveError as error:
                     failures.append(str(error))
                 else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fxpils import memory
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import TEST_BATCH, BaseProblem
+from fxpils.discrete.problem import BaseProblem, batches_of_test
 from fxpils.errors import InputError, SolveError
 from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.losses.selection import NORMS, select_loss
@@ -74,9 +74,9 @@ def _check(problem: BaseProblem, path: Path, settings: Settings) -> None:
 
 
 def _tests(problem: BaseProblem, count: int) -> Iterator[tuple[Fields, list[Fields]] | str]:
-    for index, start in enumerate(range(0, count, TEST_BATCH)):
+    for index, size in batches_of_test(count):
         try:
-            yield problem.test_case(index, min(TEST_BATCH, count - start))
+            yield problem.test_case(index, size)
         except SolveError as error:
             warnings.warn(f"Test batch {index} is saved without a reference. {error}", stacklevel=1)
             yield str(error)
