@@ -7,10 +7,11 @@ import numpy as np
 import scipy.sparse as sp
 import ufl
 from dolfinx import fem
+from dolfinx.fem import petsc
 from ufl.algorithms import expand_derivatives
 
 from fxpils.discrete.fields import Fields
-from fxpils.fem.assembly import assemble_matrix, assemble_vector, compile_form
+from fxpils.fem.assembly import compile_form
 from fxpils.fem.spaces import Coefficient, values_of
 
 Blocks = Sequence[Sequence[ufl.Form | None]]
@@ -21,10 +22,30 @@ def sample_at(fields: Fields, index: int) -> Sample:
     return {name: values[index].numpy() for name, values in fields.items()}
 
 
+class _Block:
+    """A bilinear form with a matrix that is allocated once, and filled once if nothing varies."""
+
+    def __init__(self, form: ufl.Form, varies: bool) -> None:
+        self._form, self._varies = compile_form(form), varies
+        rows, columns = (space.dofmap.index_map_bs for space in self._form.function_spaces)
+        # Entries go in faster as whole blocks.
+        self._matrix = petsc.create_matrix(self._form, "baij" if rows == columns > 1 else "aij")
+
+    def assemble(self) -> sp.csr_array:
+        if self._varies or not self._matrix.isAssembled():
+            self._matrix.zeroEntries()
+            petsc.assemble_matrix(self._matrix, self._form)
+            self._matrix.assemble()
+        return sp.csr_array(self._matrix.getValuesCSR()[::-1], self._matrix.getSize())
+
+
 class Assembler:
     """It works on copies of the unknowns and inputs, so the user's own keep their values.
 
     Attributes:
+        copies: Those copies, by name.
+        forms: The residual's blocks, written in them.
+        derivatives: The Jacobian's blocks, row by row.
         jacobian_reads: The names of the unknowns and inputs that the Jacobian depends on.
         is_linear: Whether none of them is an unknown.
     """
@@ -37,26 +58,29 @@ class Assembler:
         preconditioning: Blocks | None,
     ) -> None:
         domain = next(iter(unknowns.values())).function_space.mesh
-        self._copies = {
+        self.copies = {
             name: fem.Function(original.function_space)
             if isinstance(original, fem.Function)
             else fem.Constant(domain, original.value.copy())
             for name, original in (unknowns | inputs).items()
         }
-        self._unknowns = [self._copies[name] for name in unknowns]
-        self._replacements = {c: self._copies[name] for name, c in (unknowns | inputs).items()}
-        self._forms = [self._on_copies(form) for form in forms]
-        self._jacobian = [
-            [_derivative(form, unknown) for unknown in self._unknowns] for form in self._forms
+        self._unknowns = [self.copies[name] for name in unknowns]
+        self._replacements = {c: self.copies[name] for name, c in (unknowns | inputs).items()}
+        self.forms = [self._on_copies(form) for form in forms]
+        self.derivatives = [
+            [_derivative(form, unknown) for unknown in self._unknowns] for form in self.forms
         ]
         self._preconditioning = preconditioning and [
             [None if form is None else self._on_copies(form) for form in row]
             for row in preconditioning
         ]
-        blocks = [form for row in self._jacobian for form in row if form is not None]
-        read = {c for form in blocks for c in (*form.coefficients(), *form.constants())}
-        self.jacobian_reads = {name for name, copy in self._copies.items() if copy in read}
+        blocks = [form for row in self.derivatives for form in row if form is not None]
+        self.jacobian_reads = {name for form in blocks for name in self._reads(form)}
         self.is_linear = self.jacobian_reads.isdisjoint(unknowns)
+
+    def _reads(self, form: ufl.Form) -> set[str]:
+        read = {*form.coefficients(), *form.constants()}
+        return {name for name, copy in self.copies.items() if copy in read}
 
     def _on_copies(self, form: ufl.Form) -> ufl.Form:
         plain = {a: ufl.Argument(a.ufl_function_space(), a.number()) for a in form.arguments()}
@@ -64,15 +88,21 @@ class Assembler:
 
     @cached_property
     def _compiled_forms(self) -> list[fem.Form]:
-        return [compile_form(form) for form in self._forms]
+        return [compile_form(form) for form in self.forms]
 
     @cached_property
-    def _compiled_jacobian(self) -> list[list[fem.Form | None]]:
-        return _compile(self._jacobian)
+    def _compiled_jacobian(self) -> list[list[_Block | None]]:
+        return self._compile(self.derivatives)
+
+    def _compile(self, blocks: Blocks) -> list[list[_Block | None]]:
+        return [
+            [None if form is None else _Block(form, bool(self._reads(form))) for form in row]
+            for row in blocks
+        ]
 
     def set_inputs(self, inputs: Sample) -> None:
         for name, values in inputs.items():
-            values_of(self._copies[name])[:] = values
+            values_of(self.copies[name])[:] = values
 
     def _set_state(self, state: np.ndarray) -> None:
         start = 0
@@ -84,7 +114,15 @@ class Assembler:
     def residual(self, state: np.ndarray) -> np.ndarray:
         """The stacked residual, with no boundary conditions."""
         self._set_state(state)
-        return np.concatenate([assemble_vector(form) for form in self._compiled_forms])
+        rows = [np.zeros(values_of(unknown).size) for unknown in self._unknowns]
+        for values, form in zip(rows, self._compiled_forms, strict=True):
+            fem.assemble_vector(values, form)
+        return np.concatenate(rows)
+
+    def jacobian_arguments(self, state: np.ndarray) -> list[np.ndarray]:
+        """Copies of the values that determine the Jacobian."""
+        self._set_state(state)
+        return [values_of(self.copies[name]).copy() for name in sorted(self.jacobian_reads)]
 
     def jacobian(self, state: np.ndarray) -> sp.csr_array:
         self._set_state(state)
@@ -92,14 +130,15 @@ class Assembler:
 
     def preconditioning_matrix(self, state: np.ndarray) -> sp.csr_array | None:
         self._set_state(state)
-        return self._matrix(_compile(self._preconditioning)) if self._preconditioning else None
+        blocks = self._preconditioning
+        return self._matrix(self._compile(blocks)) if blocks else None
 
-    def _matrix(self, blocks: list[list[fem.Form | None]]) -> sp.csr_array:
+    def _matrix(self, blocks: list[list[_Block | None]]) -> sp.csr_array:
         sizes = [values_of(unknown).size for unknown in self._unknowns]
         rows = [
             [
-                sp.csr_array((height, width)) if form is None else assemble_matrix(form)
-                for form, width in zip(row, sizes, strict=True)
+                sp.csr_array((height, width)) if block is None else block.assemble()
+                for block, width in zip(row, sizes, strict=True)
             ]
             for row, height in zip(blocks, sizes, strict=True)
         ]
@@ -110,7 +149,3 @@ def _derivative(form: ufl.Form, unknown: fem.Function) -> ufl.Form | None:
     trial = ufl.TrialFunction(unknown.function_space)
     block = expand_derivatives(ufl.derivative(form, unknown, trial))
     return block if isinstance(block, ufl.Form) and not block.empty() else None
-
-
-def _compile(blocks: Blocks) -> list[list[fem.Form | None]]:
-    return [[None if form is None else compile_form(form) for form in row] for row in blocks]

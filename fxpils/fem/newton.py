@@ -1,7 +1,7 @@
-"""Reference solves: a damped Newton method on DOLFINx's assembly and a direct solver."""
+"""Reference solves: a damped Newton method on DOLFINx's assembly."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,12 +10,15 @@ from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
 from fxpils.fem.assembler import Assembler, Sample
 from fxpils.fem.nullspace import entry_rounding
-from fxpils.preconditioners.factorisation import Factorisation
+from fxpils.preconditioners.choice import can_factorise
+from fxpils.preconditioners.factorisation import Factorisation, Inverse
+from fxpils.preconditioners.krylov import Krylov
 from fxpils.preconditioners.system import System
 
 TOLERANCE = 1e-10
 ROUNDING_FLOOR = 1e-6  # An ill-conditioned problem stalls between the two.
 MOST_ITERATIONS = 60
+SLOWEST_CONTRACTION = 0.5  # Past this, a new Jacobian costs less than more steps with the old.
 LOAD_STEP_ITERATIONS = 12
 SMALLEST_LOAD_STEP = 1e-3
 # Interpolated boundary data misses a conservation law by a discretisation error. More is a mistake.
@@ -36,18 +39,44 @@ def restricted(matrix: sp.csr_array, signature: Signature) -> System:
     return system
 
 
+class _Secants:
+    """Broyden's rank-one updates of an inverse Jacobian, which need only the steps taken."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self.steps: list[np.ndarray] = []
+        self._duals: list[np.ndarray] = []
+        self._metric = weights**2
+
+    def updated(self, correction: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """What the inverse that gave the step ``last`` makes of the original's ``correction``."""
+        for dual, step in zip(self._duals, [*self.steps, last][1:], strict=True):
+            correction += (dual @ correction) * step
+        return correction
+
+    def next_step(self, following: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Accept the step ``last``, after which the correction is ``following``."""
+        dual = self._metric * last
+        self.steps.append(last)
+        self._duals.append(dual / (dual @ last))
+        return following / (1 - self._duals[-1] @ following)
+
+
 @dataclass
 class Newton:
     """Solves one sample after another.
 
+    Each sample is solved with its own Jacobians, so that neither the solution found nor the
+    refusal of a singular one depends on the samples before it.
+
     Attributes:
-        iterations: The Jacobians factorised so far.
+        iterations: The Jacobians inverted so far.
     """
 
     assembler: Assembler
     signature: Signature
     iterations: int = 0
-    _constant: Factorisation | None = None
+    _inverse: Inverse | None = None
+    _inverted_at: list[np.ndarray] = field(default_factory=list)
 
     @np.errstate(over="ignore", invalid="ignore")  # A trial step may overflow; it is rejected.
     def solve(self, inputs: Sample, guess: np.ndarray, imposed: np.ndarray) -> np.ndarray:
@@ -71,7 +100,7 @@ class Newton:
         if not np.isfinite(residual).all():
             raise SolveError("the residual is NaN or infinite")
         for _ in range(most):
-            inverse = self._factorise(state)
+            inverse = self._invert(state)
             state, residual, converged = self._descend(inverse, state, residual, load)
             if converged:
                 return state, inverse.system
@@ -91,7 +120,7 @@ class Newton:
         while True:
             # The tangent carries the interior along, where a jump would turn cells inside out.
             force = initial + self.assembler.jacobian(state) @ lift
-            tangent = lift - self._factorise(state).correction(force)
+            tangent = lift - self._invert(state).correction(force)
             while True:
                 step = min(step, 1 - done)
                 load = (1 - done - step) * initial
@@ -106,34 +135,44 @@ class Newton:
             if done == 1:  # The steps are binary fractions, so their sum is exact.
                 return np.where(system.free, state, imposed), system
 
-    def _factorise(self, state: np.ndarray) -> Factorisation:
-        if self._constant:
-            return self._constant
-        inverse = Factorisation(restricted(self.assembler.jacobian(state), self.signature))
-        self.iterations += 1
-        self._constant = None if self.assembler.jacobian_reads else inverse
+    def _invert(self, state: np.ndarray) -> Inverse:
+        arguments = self.assembler.jacobian_arguments(state)
+        inverse, self._inverse = self._inverse, None  # One that fails is not used again.
+        if not (inverse and all(map(np.array_equal, arguments, self._inverted_at))):
+            system = restricted(self.assembler.jacobian(state), self.signature)
+            if inverse:
+                inverse.update(system)
+            else:
+                inverse = (Factorisation if can_factorise(self.signature) else Krylov)(system)
+            self.iterations += 1
+        self._inverse, self._inverted_at = inverse, arguments
         return inverse
 
     def _descend(
-        self, inverse: Factorisation, state: np.ndarray, residual: np.ndarray, load: Load
+        self, inverse: Inverse, state: np.ndarray, residual: np.ndarray, load: Load
     ) -> tuple[np.ndarray, np.ndarray, bool]:
-        """One Newton step, then more with the same factors for as long as they converge fast.
+        """One Newton step, then Broyden's with the same factors for as long as they converge fast.
 
         Progress is judged by the size of the next correction (Deuflhard's monotonicity test),
         which unlike the residual's does not depend on how the equations are scaled.
         """
-        step, damping, fresh = inverse.correction(residual), 1.0, True
+        step = inverse.correction(residual, negligible=TOLERANCE * inverse.size(state))
+        damping, secants = 1.0, _Secants(inverse.weights)
         while (size := inverse.size(step)) > TOLERANCE * inverse.size(state):
             trial = state - damping * step
             trial_residual = self.assembler.residual(trial) - load
-            finite = np.isfinite(trial_residual).all()
-            following = inverse.correction(trial_residual) if finite else np.inf * inverse.weights
+            following = np.inf * inverse.weights
+            if np.isfinite(trial_residual).all():
+                negligible = TOLERANCE * inverse.size(trial)
+                plain = inverse.correction(trial_residual, negligible=negligible)
+                following = secants.updated(plain, step)
             contraction = inverse.size(following) / size
             if contraction <= 1 - damping / 4:
-                state, residual, step, fresh = trial, trial_residual, following, False
-                if contraction > 0.2:
+                state, residual = trial, trial_residual
+                if damping < 1 or contraction > SLOWEST_CONTRACTION:
                     return state, residual, False
-            elif not fresh:
+                step = secants.next_step(following, step)
+            elif secants.steps:
                 return state, residual, False
             elif size <= ROUNDING_FLOOR * inverse.size(state):
                 break

@@ -1,43 +1,127 @@
-"""A direct solver that notices a singular matrix."""
+"""A direct solver that notices a singular matrix, and analyses a sparsity pattern only once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
+from petsc4py import PETSc
 
 from fxpils.errors import SolveError
 from fxpils.preconditioners.methods import LU
-from fxpils.preconditioners.petsc import PetscSolver
-from fxpils.preconditioners.system import System, balanced
+from fxpils.preconditioners.petsc import petsc_matrix
+from fxpils.preconditioners.system import System
+
+# How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
+# so in any doubt it gives way to LU, which has the last word on singularity.
+LARGEST_MISS = {"cholesky": 1e-7, "lu": 1e-3}
 
 
-class Factorisation:
-    """The exact inverse of a Jacobian, on the residuals that a solution can explain."""
+class Inverse(ABC):
+    """Solves with a Jacobian, on the residuals that a solution can explain."""
 
     def __init__(self, system: System) -> None:
+        self.gauge = system.gauge
+        self._noise = np.random.default_rng(0).standard_normal(len(system.free))
+        self.update(system)
+
+    def update(self, system: System) -> None:
+        """Move on to another Jacobian with the same sparsity pattern."""
         if not np.isfinite(system.jacobian.data).all():
             raise SolveError("the Jacobian is NaN or infinite")
-        self.system = system
-        self.weights = np.sqrt(system.stiffness)
-        matrix = system.regular(pin=True)
-        self._solver = PetscSolver(balanced(matrix, system.stiffness), LU.options)
-        probe = np.random.default_rng(0).standard_normal(len(self.weights)) / self.weights
-        missed = self._solve(matrix @ probe)[0] - probe
-        if self._solver.failed or not self.size(missed) < 1e-3 * self.size(probe):
-            raise SolveError(
-                "the problem is singular. Check that the boundary conditions hold every rigid "
-                "motion, that each unknown has an equation everywhere, and that the initial "
-                "values of a nonlinear problem's unknown give an invertible Jacobian"
-            )
-
-    def _solve(self, residual: np.ndarray, transpose: bool = False) -> np.ndarray:
-        return self._solver.solve(residual[None] / self.weights, transpose) / self.weights
+        self.system, self.weights = system, np.sqrt(system.stiffness)
+        system.gauge = self.gauge  # Spares building it again.
+        self._set_up()
 
     def size(self, vector: np.ndarray) -> float:
         """A norm of a correction that does not depend on the units of its parts."""
         return float(np.linalg.norm(self.weights * vector))
 
-    def correction(self, residual: np.ndarray, transpose: bool = False) -> np.ndarray:
-        residual, gauge = residual * self.system.free, self.system.gauge
-        if gauge:
-            residual = residual - gauge.means.matrix.T @ (gauge.modes.matrix.T @ residual)
-        step = self._solve(residual, transpose)
-        return (gauge.remove(torch.from_numpy(step)).numpy() if gauge else step)[0]
+    @abstractmethod
+    def _set_up(self) -> None: ...
+
+    @abstractmethod
+    def correction(self, residual: np.ndarray, *, negligible: float = 0.0) -> np.ndarray:
+        """The error that causes ``residual``; an inaccuracy of size ``negligible`` is allowed."""
+
+    def _explicable(self, residual: np.ndarray) -> np.ndarray:
+        residual = residual * self.system.free
+        if self.gauge:
+            residual -= self.gauge.means.matrix.T @ (self.gauge.modes.matrix.T @ residual)
+        return residual
+
+    def _gauged(self, step: np.ndarray) -> np.ndarray:
+        return self.gauge.remove(torch.from_numpy(step)[None])[0].numpy() if self.gauge else step
+
+
+class Factorisation(Inverse):
+    """The exact inverse: CHOLMOD's for a definite Jacobian, and MUMPS's for any other."""
+
+    def __init__(self, system: System) -> None:
+        self._matrix = petsc_matrix(system.jacobian)
+        self._x, self._y = self._matrix.createVecs()
+        self._factors: PETSc.PC | None = None
+        super().__init__(system)
+
+    def _set_up(self) -> None:
+        regular = self.system.regular(pin=True)
+        self._matrix.zeroEntries()
+        self._matrix.setValuesCSR(
+            regular.indptr.astype(PETSc.IntType, copy=False),
+            regular.indices.astype(PETSc.IntType, copy=False),
+            regular.data,
+        )
+        self._matrix.assemble()
+        # Rows and columns of order one, whatever their units and the equation's sign.
+        self._rows = (np.sign(regular.diagonal().sum()) or 1.0) / self.weights
+        self._x.array[:], self._y.array[:] = self._rows, 1 / self.weights
+        self._matrix.diagonalScale(self._x, self._y)
+        probe = self._noise / self.weights
+        image = regular @ probe
+        for factors in self._candidates():
+            self._factors = factors
+            with suppress(PETSc.Error):  # CHOLMOD raises on a matrix that is not definite.
+                factors.setUp()
+                if not factors.getFailedReason():
+                    missed = self.size(self._solve(image) - probe) / self.size(probe)
+                    if missed < LARGEST_MISS[factors.getType()]:
+                        return
+            factors.destroy()
+        self._factors = None
+        raise SolveError(
+            "the problem is singular. Check that the boundary conditions hold every rigid "
+            "motion, that each unknown has an equation everywhere, and that the initial "
+            "values of a nonlinear problem's unknown give an invertible Jacobian"
+        )
+
+    def _candidates(self) -> Iterator[PETSc.PC]:
+        """The last factorisation, whose analysis serves again, and then new ones."""
+        if self._factors:
+            yield self._factors
+        elif self._matrix.getDiagonal().min()[1] > 0 and self._matrix.isSymmetric(1e-12):
+            yield self._new("cholesky", "cholmod")
+        lu = self._new("lu", "mumps")
+        lu.setFactorSetUpSolverType()
+        lu.getFactorMatrix().setMumpsIcntl(14, LU.options["mat_mumps_icntl_14"])
+        yield lu
+
+    def _new(self, kind: str, package: str) -> PETSc.PC:
+        factors = PETSc.PC().create(PETSc.COMM_SELF)
+        factors.setOptionsPrefix("fxpils_reference_")
+        factors.setOperators(self._matrix)
+        factors.setType(kind)
+        factors.setFactorSolverType(package)
+        return factors
+
+    def _solve(self, residual: np.ndarray, transpose: bool = False) -> np.ndarray:
+        assert self._factors
+        self._x.array[:] = self._rows * residual
+        transpose = transpose and self._factors.getType() == "lu"
+        (self._factors.applyTranspose if transpose else self._factors.apply)(self._x, self._y)
+        return self._y.array_r / self.weights
+
+    def correction(
+        self, residual: np.ndarray, transpose: bool = False, *, negligible: float = 0.0
+    ) -> np.ndarray:
+        return self._gauged(self._solve(self._explicable(residual), transpose))

@@ -1,0 +1,87 @@
+"""An iterative solver for Jacobians that are too large to factorise."""
+
+from contextlib import suppress
+
+import numpy as np
+import scipy.sparse.linalg as sla
+import torch
+
+from fxpils.discrete.linear import LinearMap
+from fxpils.errors import InputError
+from fxpils.preconditioners.choice import build
+from fxpils.preconditioners.design import SCHUR_WEIGHT
+from fxpils.preconditioners.factorisation import Factorisation, Inverse
+from fxpils.preconditioners.system import System
+
+REDUCTION = 1e-5  # Newton's method refines the rest.
+MARGIN = 1e-2  # The error can exceed the preconditioned residual by the reciprocal of this.
+RESTART = 80
+RESTARTS_IF_STALE = 1
+RESTARTS_IF_FRESH = 10
+
+
+class Krylov(Inverse):
+    """GMRES with the automatic preconditioner, kept from one Jacobian to the next while it works.
+
+    Where even a fresh one does not, the Jacobian is factorised after all.
+    """
+
+    def __init__(self, system: System) -> None:
+        self._preconditioner: LinearMap | None = None
+        self._direct: Factorisation | None = None
+        super().__init__(system)
+
+    def _set_up(self) -> None:
+        self._is_fresh = False
+        if self._direct:
+            self._direct.update(self.system)
+        elif not self._preconditioner:
+            self._rebuild()
+
+    def _rebuild(self) -> None:
+        self._preconditioner, self._is_fresh = None, True
+        with suppress(InputError):
+            built = build(self.system, "auto", True, SCHUR_WEIGHT)
+            self._preconditioner = built.inverse or built.norm()
+        if not (self._preconditioner and self._recovers_a_probe()):
+            self._factorise()
+
+    def _factorise(self) -> None:
+        self._preconditioner = None
+        self._direct = Factorisation(self.system)
+
+    def _recovers_a_probe(self) -> bool:
+        """GMRES converges on a singular matrix too, but misses the solution's softest modes."""
+        probe = self._precondition(self._explicable(self.weights * self._noise))
+        found = self._iterate(self.system.jacobian @ probe, 0.0)
+        return found is not None and self.size(found - probe) < 1e-2 * self.size(probe)
+
+    def _precondition(self, residual: np.ndarray) -> np.ndarray:
+        assert self._preconditioner
+        step = self._preconditioner(torch.from_numpy(residual)[None])
+        return self.system.admissible(step)[0].numpy()
+
+    def _iterate(self, residual: np.ndarray, negligible: float) -> np.ndarray | None:
+        """Preconditioned from the left, so that what is minimised resembles the error."""
+        jacobian, weights = self.system.jacobian, self.weights
+        operator = sla.LinearOperator(
+            jacobian.shape,
+            lambda x: weights * self._precondition(jacobian @ (x / weights)),
+            dtype=float,
+        )
+        step, failed = sla.gmres(
+            operator,
+            weights * self._precondition(residual),
+            rtol=REDUCTION,
+            atol=MARGIN * negligible,
+            restart=RESTART,
+            maxiter=RESTARTS_IF_FRESH if self._is_fresh else RESTARTS_IF_STALE,
+        )
+        return None if failed else step / weights
+
+    def correction(self, residual: np.ndarray, *, negligible: float = 0.0) -> np.ndarray:
+        while not self._direct:
+            if (step := self._iterate(self._explicable(residual), negligible)) is not None:
+                return step
+            (self._factorise if self._is_fresh else self._rebuild)()
+        return self._direct.correction(residual)
