@@ -62,7 +62,7 @@ def test_a_test_sample_without_a_solution_does_not_cost_the_operator(monkeypatch
     monkeypatch.setattr(problem.newton, "solve", refuse)
     with pytest.warns(UserWarning, match="Only 0 of 8"):
         metrics = fx.train(problem, steps=2, test_samples=8, quiet=True).metrics
-    assert metrics["failed"] and metrics["failed_solves"] == ["The sources do not sum to zero."]
+    assert metrics["failed"] and metrics["failed_solves"] == 8 * ["The sources do not sum to zero."]
 
 
 def test_main_takes_a_partial_function(tmp_path):

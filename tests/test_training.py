@@ -12,6 +12,7 @@ from dolfinx import fem
 from torch import nn
 
 import fxpils as fx
+from fxpils.discrete import batches
 from fxpils.training.ranks import Ranks
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
@@ -116,18 +117,21 @@ def test_metrics_stay_strict_json_when_predictions_are_not_finite(problem, tmp_p
     assert metrics["test_error"]["u"] is None and metrics["failed"]
 
 
-@pytest.mark.parametrize(("failing", "tested"), [({0}, 4), ({0, 1}, 0)])
-def test_failed_reference_solve_keeps_the_operator(problem, tmp_path, monkeypatch, failing, tested):
-    solved = problem.test_case
+@pytest.mark.parametrize("failing", [[9], [2, 3, 11], range(12)])
+def test_failed_reference_solve_costs_only_its_sample(problem, tmp_path, monkeypatch, failing):
+    tested, solve = 12 - len(failing), problem.newton.solve
+    drawn = batches.concatenate(problem.discrete.test_inputs(index, 8) for index in (0, 1))
+    name = next(iter(drawn))
 
-    def test_case(index, count):
-        if index in failing:
-            raise fx.SolveError("Newton's method did not converge.")
-        return solved(index, count)
+    def sometimes(inputs, *states):
+        if any(np.array_equal(inputs[name], drawn[name][row]) for row in failing):
+            raise fx.SolveError("Newton's method did not converge")
+        return solve(inputs, *states)
 
-    monkeypatch.setattr(problem, "test_case", test_case)
+    monkeypatch.setattr(problem.newton, "solve", sometimes)
     train(problem, test_samples=12, out=tmp_path)
-    with pytest.warns(UserWarning, match=f"Only {tested} of 12 .* did not converge"):
+    warning = f"Only {tested} of 12 .* test sample {failing[0]} .* did not converge"
+    with pytest.warns(UserWarning, match=warning):
         assert fx.load(tmp_path, Dense()).metrics["tested_samples"] == tested
 
 
