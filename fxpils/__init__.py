@@ -4,13 +4,13 @@ import importlib
 from typing import Any
 
 from fxpils.errors import Error, InputError, SolveError, TrainingError, explain_missing_solvers
-from fxpils.training import ranks as _ranks
+from fxpils.ranks import end_job_on_error, is_launched
 
 __version__ = "0.1.0"
 
 # A rank that failed while building its problem would leave the others waiting for ever.
-if _ranks.is_launched():
-    _ranks.end_job_on_error()
+if is_launched():
+    end_job_on_error()
 
 # Each name loads on first use, so that prediction needs no FEniCSx and --help no torch.
 _EXPORTS = {
@@ -38,6 +38,7 @@ _EXPORTS = {
     "models.latticenet": ["LatticeNet"],
     "models.operator": ["Operator", "load"],
     "models.ranges": ["RangeWarning"],
+    "output.pictures": ["plot_curves"],
     "saved": ["load_problem"],
     "training.run": ["train"],
     "cli.script": ["main"],

@@ -1,26 +1,36 @@
 """A problem in one file, which trains without FEniCSx, PETSc or MPI."""
 
+import warnings
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import h5py
 
+from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
-from fxpils.discrete.problem import BaseProblem, DiscreteProblem
+from fxpils.discrete.problem import BaseProblem, DiscreteProblem, batches_of_test
 from fxpils.discrete.program import Program
 from fxpils.discrete.quadrature import QuadratureTerm
 from fxpils.discrete.samplers import GaussianSampler, RowSampler, SineSampler, UniformSampler
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.sparse import SparseTerm
 from fxpils.errors import InputError, SolveError
+from fxpils.losses.selection import NORMS, select_loss
 from fxpils.models import files
+from fxpils.models.operator import Operator
+from fxpils.paths import has_hdf5_suffix
 from fxpils.preconditioners.design import Design
 from fxpils.preconditioners.metric import CLASSES, Metric
 from fxpils.storage import Format
+
+StoredTest = tuple[Fields, list[Fields]] | str
+"""A test batch's inputs and trajectory, or the reason why its solve failed."""
 
 
 @dataclass(eq=False)
@@ -31,7 +41,7 @@ class SavedProblem(BaseProblem):
         design: The choices that ``metric`` was built with.
         metric: The preconditioner and the norm.
         frozen_at: Where a Jacobian that depends on the state was linearised, in words.
-        tests: Each test batch's inputs and trajectory, or the reason why its solve failed.
+        tests: The solved test set.
         test_samples: The number of samples in those batches.
     """
 
@@ -41,7 +51,7 @@ class SavedProblem(BaseProblem):
     design: Design
     metric: Metric
     frozen_at: str | None
-    tests: list[tuple[Fields, list[Fields]] | str]
+    tests: list[StoredTest]
     test_samples: int
 
     def __post_init__(self) -> None:
@@ -79,11 +89,15 @@ class SavedProblem(BaseProblem):
         stored, defaults = vars(self.design), vars(Design("auto"))
         for name, choice in vars(design).items():
             if choice not in (stored[name], defaults[name]):
-                raise InputError(
-                    f"This problem was saved with {name}={stored[name]!r}, and cannot be trained "
-                    f"with {name}={choice!r}. Leave the option out, or save the problem with it."
-                )
+                raise self.mismatch(name, choice)
         return self.metric
+
+    def mismatch(self, name: str, choice: Any) -> InputError:
+        """The error for a choice that is not the one in ``design``."""
+        return InputError(
+            f"This problem was saved with {name}={getattr(self.design, name)!r}, and cannot be "
+            f"trained with {name}={choice!r}. Leave the option out, or save the problem with it."
+        )
 
 
 SAMPLERS = (GaussianSampler, RowSampler, SineSampler, UniformSampler)
@@ -96,6 +110,80 @@ FORMAT = Format(
         *(*SAMPLERS, *FORMS, *CLASSES, *files.FORMAT.classes),
     ),
 )
+
+
+def save_problem(
+    problem: BaseProblem,
+    path: Path,
+    preconditioner: Any,
+    loss: str,
+    test_samples: int,
+    schur_weight: float,
+    around: Operator | None,
+    overwrite: bool,
+) -> None:
+    """Do all of a run's finite-element work ahead of time, as ``Problem.save`` describes."""
+    _check_path(path, overwrite)
+    _check_content(problem, loss, test_samples)
+    built = select_loss(problem, loss, preconditioner, schur_weight)
+    if around is not None:
+        built.refresh(*problem.discrete.survey_predictions(around.on(problem).predict_in_chunks))
+    metric = built.metric.replayed(portable=True)
+    place = "generic states" if around is None else "an operator's predictions"
+    path.parent.mkdir(parents=True, exist_ok=True)  # If this fails, let it be before the solves.
+    saved = SavedProblem(
+        problem.discrete,
+        problem.scales,
+        problem.held_fixed,
+        _stored_design(built.design, metric),
+        metric,
+        place if metric.preconditioners and problem.jacobian_reads_state else None,
+        list(_solve_tests(problem, test_samples)),
+        test_samples,
+    )
+    FORMAT.write(path, saved)
+
+
+def _check_path(path: Path, overwrite: bool) -> None:
+    if not has_hdf5_suffix(path) or path.is_dir():
+        raise InputError(f"Cannot save a problem as '{path}'. Name a file that ends in .h5.")
+    if path.exists() and not overwrite:
+        raise InputError(f"'{path}' exists. Choose another name, or pass overwrite=True.")
+
+
+def _check_content(problem: BaseProblem, loss: str, test_samples: int) -> None:
+    if loss not in (names := [*NORMS, "plain"]):
+        raise InputError(f"The loss {loss!r} cannot be saved. Use one of {names}.")
+    for name, sampler in problem.discrete.samplers.items():
+        if type(sampler) not in SAMPLERS:
+            raise InputError(
+                f"The distribution of '{name}' is Python code, which cannot be saved. Draw many "
+                "samples from it, and pass them to fx.Empirical."
+            )
+    if not isinstance(test_samples, Integral) or test_samples < 0:
+        raise InputError(f"test_samples is {test_samples}; it must be a whole number from 0 up.")
+    signature = problem.signature
+    inputs = sum(layout.size for layout in signature.inputs.values())
+    size = 8 * test_samples * (inputs + problem.discrete.horizon * signature.size)
+    memory.require(size, "The test set", "Save fewer test samples.")
+
+
+def _stored_design(design: Design, metric: Metric) -> Design:
+    """The design as plain data, with the norm that ``auto`` chose."""
+    if design.norm == "auto" and metric.preconditioners:
+        design = replace(design, norm="mass" if metric.error_norm else "dual")
+    if not isinstance(design.preconditioner, str | dict):
+        design = replace(design, preconditioner=type(design.preconditioner).__name__)
+    return design
+
+
+def _solve_tests(problem: BaseProblem, count: int) -> Iterator[StoredTest]:
+    for index, size in batches_of_test(count):
+        try:
+            yield problem.test_case(index, size)
+        except SolveError as error:
+            warnings.warn(f"Test batch {index} is saved without a reference. {error}", stacklevel=1)
+            yield str(error)
 
 
 def load_problem(path: str | Path) -> SavedProblem:

@@ -6,10 +6,7 @@ the arrays that the structure refers to, each with its checksum.
 
 import dataclasses
 import json
-import os
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,20 +17,7 @@ import scipy.sparse as sp
 import torch
 
 from fxpils.errors import InputError
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which takes the place of ``path`` only once complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+from fxpils.paths import replacing, require_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +40,7 @@ class Format:
             file.attrs["checksum"] = zlib.crc32(structure)
 
     def read(self, path: str | Path) -> Any:
-        if not Path(path).is_file():
-            raise InputError(f"There is no file '{path}'. Check the path.")
+        require_file(path)
         try:
             with h5py.File(path, "r") as file:
                 self._check_header(path, file)
@@ -99,7 +82,8 @@ class Format:
         if isinstance(value, torch.Tensor):
             return {"tensor": self._encode(value.numpy(force=True), file, name)}
         if sp.issparse(value):
-            arrays = {key: getattr(value.tocsr(), key) for key in ("data", "indices", "indptr")}
+            matrix = value.tocsr()
+            arrays = {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
             return {"sparse": inside(arrays.items()), "shape": [int(n) for n in value.shape]}
         if isinstance(value, dict):
             return {"dict": inside(value.items())}
@@ -133,6 +117,7 @@ class Format:
 
 
 def _dataset(file: h5py.File, name: str) -> np.ndarray:
+    """An array that can neither reach into other files nor unpack to more than this one's size."""
     dataset = file[name]
     stored_here = dataset.file == file and not (dataset.external or dataset.is_virtual)
     if not stored_here or dataset.chunks or dataset.nbytes > file.id.get_filesize():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fxpils.storage import replacing
+from fxpils.paths import replacing
 
 Job = TypeVar("Job")
 

@@ -10,7 +10,6 @@ import torch
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import batches_of_test
 from fxpils.discrete.samplers import RowSampler
 from fxpils.problems.paper import BENCHMARKS
 from fxpils.training.evaluation import Case
@@ -45,9 +44,7 @@ def references(store: Cache, spec: Spec, purpose: str, count: int) -> Case:
     def write(path: Path) -> None:
         problem = problem_of(spec)
         if purpose == "test":
-            inputs = batches.concatenate(
-                problem.discrete.test_inputs(index, size) for index, size in batches_of_test(count)
-            )
+            inputs = batches.concatenate(problem.test_batches(count))
         else:
             inputs = problem.sample(count, seed=SEEDS[purpose], dtype=torch.float64)
         with path.open("wb") as file:

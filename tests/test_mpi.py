@@ -16,8 +16,8 @@ from dolfinx import mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from fxpils.ranks import world
 from fxpils.training.checkpoint import FORMAT
-from fxpils.training.ranks import world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(barely beats|unfinished)")
 OPTIONS = {"steps": 6, "batch": 5, "test_samples": 11, "quiet": True, "device": "cpu"}
@@ -160,7 +160,7 @@ def test_launcher_that_starts_only_rank_zeros_is_detected(monkeypatch):
 
 
 def test_mpi_stays_unloaded_without_a_launcher():
-    code = "import sys, fxpils.training.ranks as r; r.world(); sys.exit('mpi4py' in sys.modules)"
+    code = "import sys, fxpils.ranks as r; r.world(); sys.exit('mpi4py' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

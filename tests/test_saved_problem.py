@@ -111,6 +111,15 @@ def test_options_that_the_file_cannot_honour_are_refused(folder, options, messag
         fx.train(problem, tiny.network(problem), **OPTIONS | options)
 
 
+def test_the_default_schur_weight_is_refused_too_if_the_file_has_another(problems, tmp_path):
+    problems["saddle"].save(tmp_path / "p.h5", test_samples=0, schur_weight=2.0)
+    problem = fx.load_problem(tmp_path / "p.h5")
+    metrics = fx.train(problem, tiny.network(problem), **OPTIONS).metrics
+    assert metrics["configuration"]["schur_weight"] == 2
+    with pytest.raises(fx.InputError, match=r"saved with schur_weight=2\.0"):
+        fx.train(problem, tiny.network(problem), schur_weight=8.0, **OPTIONS)
+
+
 def test_nonlinear_run_goes_past_the_refresh_with_fewer_test_samples(folder):
     problem = fx.load_problem(folder / "nonlinear.h5")
     operator = fx.train(problem, tiny.network(problem), **OPTIONS | {"steps": 32}, test_samples=3)
@@ -138,6 +147,8 @@ def test_what_cannot_be_saved_is_refused_before_the_test_solves(problems, tmp_pa
         problem.save(path, preconditioner="hypre")
     with pytest.raises(fx.InputError, match="'supervised' cannot be saved"):
         problem.save(path, loss="supervised")
+    with pytest.raises(fx.InputError, match="whole number"):
+        problem.save(path, test_samples=-1)
     monkeypatch.setitem(problem.discrete.samplers, "k", FunctionSampler("k", print, (1,)))
     with pytest.raises(fx.InputError, match="'k' is Python code"):
         problem.save(path)

@@ -12,9 +12,9 @@ import tyro
 from fxpils.cli import script
 from fxpils.cli.failures import reported
 from fxpils.errors import InputError
+from fxpils.paths import has_hdf5_suffix
 
 PROBLEMS = ("stokes", "poisson", "allen-cahn")
-HDF5 = (".h5", ".hdf5")
 
 
 def train(problem: str, flags: Sequence[str] = (), /) -> None:
@@ -29,25 +29,33 @@ def train(problem: str, flags: Sequence[str] = (), /) -> None:
         from fxpils.problems.paper import BENCHMARKS, extras
 
         script.main(BENCHMARKS[problem].make_problem, flags, **extras(problem))
-    elif Path(problem).suffix.lower() in HDF5:
+    elif has_hdf5_suffix(problem):
         script.main(_loader(problem), flags, name=Path(problem).stem)
     elif Path(problem).suffix.lower() == ".py" and Path(problem).is_file():
-        sys.argv = [problem, *flags]
-        sys.path.insert(0, str(Path(problem).resolve().parent))
-        script.has_run = False
-        names = runpy.run_path(problem, run_name="__main__")
-        if not script.has_run:
-            if not callable(names.get("make_problem")):
-                raise InputError(
-                    f"'{problem}' neither calls fx.main nor defines make_problem(). Put the "
-                    "problem in a function that returns it, and call fx.main(that_function)."
-                )
-            script.main(names["make_problem"], flags)
+        _run_script(problem, flags)
     else:
         raise InputError(f"'{problem}' is none of {list(PROBLEMS)} and no Python file that exists.")
 
 
+def _run_script(path: str, flags: Sequence[str]) -> None:
+    """Run it as Python would, and train its ``make_problem`` unless it called ``fx.main``."""
+    sys.argv = [path, *flags]
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    script.has_run = False
+    names = runpy.run_path(path, run_name="__main__")
+    if script.has_run:
+        return
+    if not callable(names.get("make_problem")):
+        raise InputError(
+            f"'{path}' neither calls fx.main nor defines make_problem(). Put the problem in a "
+            "function that returns it, and call fx.main(that_function)."
+        )
+    script.main(names["make_problem"], flags)
+
+
 def _loader(path: str) -> Callable[[], Any]:
+    """A ``make_problem`` without flags, whose docstring heads the help."""
+
     def load() -> Any:
         """Train from a saved problem, with the preconditioner and the test set that it holds."""
         from fxpils.saved import load_problem
@@ -86,7 +94,7 @@ def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
     """
     if not file.exists():
         raise InputError(f"There is no file or folder '{file}'. Check the path.")
-    if file.is_dir() or file.suffix.lower() in HDF5:
+    if file.is_dir() or has_hdf5_suffix(file):
         print(_summary(file))
     else:
         from fxpils.fem.meshes import read_mesh
@@ -97,8 +105,7 @@ def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
 def _summary(file: Path) -> str:
     from fxpils.models.files import read
     from fxpils.saved import holds_problem, load_problem
-    from fxpils.training.display import describe_operator, table
-    from fxpils.training.run import describe_problem
+    from fxpils.training.display import describe_operator, describe_problem, table
 
     if not holds_problem(file):
         return table(describe_operator(read(file)))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from fxpils.errors import Error, explain_missing_solvers
-from fxpils.training.ranks import Ranks, world
+from fxpils.ranks import Ranks, world
 from fxpils.training.stopping import Interrupted
 
 

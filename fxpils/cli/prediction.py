@@ -11,15 +11,16 @@ import numpy as np
 from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Layout, Part
+from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 from fxpils.models.files import locate
 from fxpils.models.matching import as_fields, match
-from fxpils.models.operator import Operator, load
+from fxpils.models.nodal import nodes_of
+from fxpils.models.operator import load
 from fxpils.output.xdmf import write_xdmf
-from fxpils.storage import replacing
+from fxpils.paths import has_hdf5_suffix, replacing, require_file
 
 Arrays = dict[str, np.ndarray]
-HDF5 = (".h5", ".hdf5")
 _UNREADABLE = (
     *(OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error),  # Damaged bytes.
     *(AttributeError, KeyError, TypeError, ValueError),  # Members that are no arrays.
@@ -27,7 +28,7 @@ _UNREADABLE = (
 
 
 def predict_file(run: Path, source: Path, target: Path, steps: int | None, overwrite: bool) -> None:
-    if target.suffix not in (".npz", ".xdmf", *HDF5):
+    if target.suffix not in (".npz", ".xdmf") and not has_hdf5_suffix(target):
         raise InputError(f"Cannot write '{target}'. Name it .npz, .h5 or .xdmf.")
     operator, arrays = load(run), _read(source)
     if target.exists():
@@ -54,14 +55,14 @@ def predict_file(run: Path, source: Path, target: Path, steps: int | None, overw
     else:
         constant = {name: values for name, values in first.items() if name not in per_step}
         solution = operator.rollout(constant, steps, per_step)
-    _write(target, operator, {name: values.numpy() for name, values in solution.items()})
+    write = _write_xdmf if target.suffix == ".xdmf" else _write_arrays
+    write(target, signature, {name: values.numpy() for name, values in solution.items()})
 
 
 def _read(path: Path) -> Arrays:
-    if not path.is_file():
-        raise InputError(f"There is no file '{path}'. Check the path.")
+    require_file(path)
     try:
-        if path.suffix.lower() in HDF5:
+        if has_hdf5_suffix(path):
             with h5py.File(path) as file:
                 return _numbers(file, sum(dataset.nbytes for dataset in file.values()))
         with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
@@ -100,6 +101,7 @@ def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
 
 
 def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
+    """One part, sorted by its coordinates if it has any. ``as_fields`` refuses a wrong shape."""
     values = arrays.pop(part.name)
     if part.nodes is None:
         return values
@@ -112,26 +114,25 @@ def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
     return values.reshape(-1, *part.dofs.shape)[:, order].reshape(values.shape)
 
 
-def _write(path: Path, operator: Operator, solution: Arrays) -> None:
-    layouts = operator.signature.unknowns
-    if path.suffix == ".xdmf":
-        fields, times = {}, None
-        for name, values in solution.items():
-            if values.ndim == 2:
-                fields[name] = (layouts[name], values)
-                continue
-            times = np.arange(1, values.shape[1] + 1)
-            for index, frames in enumerate(values):
-                fields[name if len(values) == 1 else f"{name} ({index})"] = (layouts[name], frames)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_xdmf(path, operator.signature.mesh, fields, times)
-        return
+def _write_xdmf(path: Path, signature: Signature, solution: Arrays) -> None:
+    """The frames are the samples, or the steps of roll-outs, each of which is then a field."""
+    fields, times = {}, None
+    for name, values in solution.items():
+        layout = signature.unknowns[name]
+        if values.ndim == 2:
+            fields[name] = (layout, values)
+            continue
+        times = np.arange(1, values.shape[1] + 1)
+        for index, frames in enumerate(values):
+            fields[name if len(values) == 1 else f"{name} ({index})"] = (layout, frames)
+    write_xdmf(path, signature.mesh, fields, times)
 
+
+def _write_arrays(path: Path, signature: Signature, solution: Arrays) -> None:
     arrays = dict(solution)
-    for name, layout in layouts.items():
+    for name, layout in signature.unknowns.items():
         for part in layout.parts:
-            assert part.nodes is not None
-            arrays[f"{part.name}_points"] = part.nodes.points
+            arrays[f"{part.name}_points"] = nodes_of(part).points
             if part.name != name:
                 arrays[part.name] = solution[name][..., part.dofs.ravel()]
     with replacing(path) as temporary:

@@ -1,6 +1,7 @@
 """The problem as the training loop sees it: samples in, residuals out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -63,10 +64,24 @@ class DiscreteProblem:
         size = sum(layout.size for layout in self.signature.inputs.values())
         return self.sample(int(np.clip(4e6 // size, 16, 256)), rng)
 
+    @torch.no_grad()
+    def survey_predictions(self, predict: Callable[[Fields], Fields]) -> tuple[Fields, Fields]:
+        """Predictions and their inputs, shuffled; for a time step, at all ages of a roll-out."""
+        inputs = self.survey(Stream.SETUP.generator(0, 3))
+        count = max(1, batches.batch_size(inputs) // self.horizon)
+        inputs, visited = batches.select(inputs, slice(count)), []
+        for _ in range(self.horizon):
+            solution = predict(inputs)
+            visited.append(inputs | solution)
+            inputs = self.signature.advance(solution, inputs)
+        order = torch.randperm(count * self.horizon, generator=torch.Generator().manual_seed(0))
+        fields = batches.select(batches.concatenate(visited), order)
+        return {name: fields[name] for name in solution}, {name: fields[name] for name in inputs}
+
     def test_inputs(self, index: int, count: int) -> Fields:
         """The first ``count`` samples of a batch of the test stream, which no seed changes."""
         inputs = self.sample(TEST_BATCH, Stream.TEST.generator(0, index))
-        return {name: values[:count] for name, values in inputs.items()}
+        return batches.select(inputs, slice(count))
 
     def residual(self, solution: Fields, inputs: Fields) -> Fields:
         """The residual with Dirichlet values imposed first, and zero in their rows."""
@@ -118,6 +133,11 @@ class BaseProblem(ABC):
         """Whether the residual is linear in the unknowns."""
         return self.jacobian_reads.isdisjoint(self.signature.unknowns)
 
+    @property
+    def jacobian_reads_state(self) -> bool:
+        """Whether the Jacobian depends on the unknowns, or on those of the previous time step."""
+        return bool(self.jacobian_reads & {*self.signature.unknowns, *self.signature.feedback})
+
     def stored_metric(self, design: Any) -> Any:
         """The loss's P and B for those choices, if the problem brings them along."""
         return None
@@ -132,6 +152,10 @@ class BaseProblem(ABC):
             raise InputError(f"Cannot draw {n} samples; ask for at least one.")
         inputs = self.discrete.sample(n, Stream.USER.generator(seed))
         return {k: v.to(dtype or torch.get_default_dtype()).contiguous() for k, v in inputs.items()}
+
+    def test_batches(self, n: int) -> Iterator[Fields]:
+        """The inputs of the first ``n`` samples that a run is tested on, in float64."""
+        return (self.discrete.test_inputs(index, size) for index, size in batches_of_test(n))
 
     def residual(self, solution: Fields, inputs: Fields) -> Fields:
         """The differentiable residual. Dirichlet values are imposed first; their rows are zero."""

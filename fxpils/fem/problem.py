@@ -1,6 +1,5 @@
 """A UFL form and what varies in it, as a problem to train on."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -34,9 +33,13 @@ from fxpils.fem.spaces import layout_of, mesh_nodes
 from fxpils.models.operator import Operator
 from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.preconditioners.system import System
+from fxpils.ranks import world
+from fxpils.saved import save_problem
 
 SCALE_SOLVES = 4
-PROBES = 4
+"""The number of samples whose solutions give the unknowns their scales."""
+NULL_SPACE_PROBES = 4
+"""The number of Jacobians that a constant must be undetermined in."""
 
 
 class Problem(BaseProblem):
@@ -80,7 +83,6 @@ class Problem(BaseProblem):
         forms = {name: discretize(form, self._varying) for name, form in blocks.items()}
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
-
         support = {name: arguments.input_support(name, forms, constraints) for name in targets}
 
         domain = next(iter(unknowns.values())).function_space.mesh
@@ -113,7 +115,7 @@ class Problem(BaseProblem):
 
     def _probe_jacobians(self) -> list[sp.csr_array]:
         """Jacobians at a few inputs and states, since a term can vanish at any single one."""
-        count = PROBES if self.jacobian_reads else 1
+        count = NULL_SPACE_PROBES if self.jacobian_reads else 1
         inputs = self.discrete.sample(count, Stream.SETUP.generator())
         jacobians = []
         for index, state in enumerate(self._start(inputs).numpy()):
@@ -133,8 +135,7 @@ class Problem(BaseProblem):
 
     def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
         """The finite-element solution of each sample, in float64, from ``guess`` if given."""
-        start, inputs = self.checked(self._initial if guess is None else guess, inputs)
-        start, inputs = batches.on_host(start), batches.on_host(inputs)
+        start, inputs = self._on_host(self._initial if guess is None else guess, inputs)
         batches.check_finite(start | inputs)
         start = self._guess(inputs) if guess is None else start
         guesses, states = self.signature.stack(start).numpy(), self._start(inputs, start).numpy()
@@ -153,7 +154,7 @@ class Problem(BaseProblem):
 
         It comes from the residual r, by Krylov steps on Je = r, and needs no reference solve.
         """
-        solution, inputs = (batches.on_host(fields) for fields in self.checked(solution, inputs))
+        solution, inputs = self._on_host(solution, inputs)
         batches.check_finite(solution | inputs)
         return self._estimator(solution, inputs)
 
@@ -163,8 +164,17 @@ class Problem(BaseProblem):
 
     def functional(self, form: ufl.Form) -> Callable[[Fields, Fields], Tensor]:
         """A UFL functional as a differentiable ``f(solution, inputs)`` with one value a sample."""
-        evaluate = batched_functional(form, self._varying)
-        return lambda solution, inputs: evaluate(operator.or_(*self.checked(solution, inputs)))
+        batched = batched_functional(form, self._varying)
+
+        def evaluate(solution: Fields, inputs: Fields) -> Tensor:
+            solution, inputs = self.checked(solution, inputs)
+            return batched(solution | inputs)
+
+        return evaluate
+
+    def _on_host(self, solution: Fields, inputs: Fields) -> tuple[Fields, Fields]:
+        solution, inputs = self.checked(solution, inputs)
+        return batches.on_host(solution), batches.on_host(inputs)
 
     def _guess(self, inputs: Fields) -> Fields:
         """The previous time step, or else the unknowns' initial values."""
@@ -222,17 +232,14 @@ class Problem(BaseProblem):
         It holds the preconditioner and the solved test set, for which the options are those of
         ``fx.train``. A Jacobian that depends on the state is linearised for good: at the
         predictions of the operator ``around``, or else at generic states of the solution's size.
+        Under ``mpirun`` every rank makes the call, and the first writes.
         """
-        from fxpils.training.saving import save_problem  # Only this method needs a run's set-up.
-
-        choice = {"preconditioner": preconditioner, "loss": loss, "schur_weight": schur_weight}
-        save_problem(
-            self, Path(path), around, test_samples=test_samples, overwrite=overwrite, **choice
-        )
+        options = (preconditioner, loss, test_samples, schur_weight, around, overwrite)
+        world().on_first(lambda: save_problem(self, Path(path), *options))
 
     def linearize(self, solution: Fields, inputs: Fields) -> System:
         """The Jacobian, averaged over a batch."""
-        solution, inputs = (batches.on_host(fields) for fields in self.checked(solution, inputs))
+        solution, inputs = self._on_host(solution, inputs)
         states = self._start(inputs, solution).numpy()
         total: Any = 0
         for index, state in enumerate(states):

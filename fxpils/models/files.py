@@ -14,7 +14,8 @@ from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 from fxpils.models.network import NETWORKS, Network, network_class
-from fxpils.storage import Format, replacing
+from fxpils.paths import replacing
+from fxpils.storage import Format
 
 FORMAT = Format(
     "fxpils operator",
@@ -76,6 +77,8 @@ def restore_network(content: dict[str, Any], own: nn.Module | None, path: str | 
 
 
 class _Program(nn.Module):
+    """A function as a module, which holds ``model`` so that the export finds its weights."""
+
     def __init__(self, model: nn.Module, predict: Callable[[Fields], Fields]) -> None:
         super().__init__()
         self.model, self.predict = model, predict

@@ -11,7 +11,6 @@ from dolfinx import fem
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.output.pictures import plot_curves
 from fxpils.problems.poisson import clamped_square
 
 EPSILON, TIME_STEP = 32.0, 0.01
@@ -41,14 +40,14 @@ def report(
     problem: fx.Problem, operator: fx.Operator, folder: Path, samples: int = 3
 ) -> dict[str, Any]:
     """Follow a few test samples' free roll-outs to the final time, and plot error and energy."""
-    samples = min(samples, operator.metrics.get("tested_samples", 0))
-    if not samples:
+    tested = operator.metrics.get("tested_samples", 0)
+    inputs = next(problem.test_batches(min(samples, tested)), None)
+    if inputs is None:
         return {}
     u, steps = problem.unknowns["u"], round(FINAL_TIME / TIME_STEP)
     density = ufl.dot(ufl.grad(u), ufl.grad(u)) / 2 + EPSILON**2 / 4 * (1 - u**2) ** 2
     energy = problem.functional(density * ufl.dx(degree=3))
     square = problem.functional(u**2 * ufl.dx)
-    inputs = problem.discrete.test_inputs(0, samples)
     predicted = operator.rollout(inputs, steps)["u"].unbind(1)
     exact = [state["u"] for state in problem.trajectory(inputs, steps)]
 
@@ -62,13 +61,13 @@ def report(
         "operator": (times, over_time(energy, predicted).mean(dim=1)),
         "finite elements": (times, over_time(energy, exact).mean(dim=1)),
     }
-    plot_curves(folder / "long_error.png", {"u": (times, errors)}, "time", "mean relative error")
-    plot_curves(folder / "long_energy.png", {**energies}, "time", "mean energy", logy=False)
+    fx.plot_curves(folder / "long_error.png", {"u": (times, errors)}, "time", "mean relative error")
+    fx.plot_curves(folder / "long_energy.png", energies, "time", "mean energy", logy=False)
     largest = float(torch.stack(predicted).abs().max())
     return {
         "long_rollout": {
             "time": FINAL_TIME,
-            "samples": samples,
+            "samples": len(inputs["u_old"]),
             "final_error": float(errors[-1]),
             "final_energy": {name: float(curve[-1]) for name, (_, curve) in energies.items()},
             "largest_value": largest,

@@ -41,14 +41,7 @@ _ON_GRIDS = {"model": "fno", "loss": "euclidean", "preconditioner": "gmg"}
 
 
 class Benchmark(NamedTuple):
-    """A problem, and the keywords of ``fx.main`` for it.
-
-    Attributes:
-        make_problem: Builds it, by default at the paper's size.
-        equation: Its strong form.
-        presets: By name, defaults for the flags, and under ``networks`` each network's keywords.
-        report: Takes the problem, the trained operator and the folder; returns further metrics.
-    """
+    """A problem, by default at the paper's size, and the keywords of ``fx.main`` for it."""
 
     make_problem: Callable[..., Any]
     equation: Equation
@@ -79,5 +72,5 @@ BENCHMARKS = {
 
 def extras(name: str) -> dict[str, Any]:
     """The keywords of ``fx.main`` for a benchmark, besides its problem."""
-    benchmark = BENCHMARKS[name]
-    return {key: getattr(benchmark, key) for key in ("equation", "presets", "report")}
+    _, equation, presets, report = BENCHMARKS[name]
+    return {"equation": equation, "presets": presets, "report": report}

@@ -13,7 +13,6 @@ from scipy import fft
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.discrete.problem import batches_of_test
 
 
 def clamped_square(nodes: int) -> tuple[fem.FunctionSpace, fem.DirichletBC]:
@@ -60,8 +59,7 @@ def report(problem: fx.Problem, operator: fx.Operator, folder: Path) -> dict[str
     count, errors = operator.metrics.get("tested_samples", 0), []
     u = problem.unknowns["u"]
     square = problem.functional(u**2 * ufl.dx)
-    for index, size in batches_of_test(count):
-        inputs = problem.discrete.test_inputs(index, size)
+    for inputs in problem.test_batches(count):
         exact = closed_form(problem, inputs["f"])
         missed = operator(inputs)["u"] - exact
         errors += (square({"u": missed}, inputs) / square({"u": exact}, inputs)).sqrt().tolist()

@@ -9,9 +9,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fxpils.discrete.fields import Layout
+from fxpils.discrete.problem import BaseProblem
 from fxpils.discrete.signature import Signature
+from fxpils.models.network import signature_of
+from fxpils.saved import SavedProblem
 
 LINES = 10
+"""The number of plain lines that stand for a bar."""
 
 
 class Display:
@@ -56,7 +60,24 @@ def table(rows: Iterable[tuple[str, Any]]) -> str:
     return "\n".join(f"{label:<16} {text}" for label, text in rows)
 
 
-def describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
+def describe_problem(problem: BaseProblem) -> Iterator[tuple[str, str]]:
+    yield from _describe_signature(signature_of(problem))
+    if problem.held_fixed:
+        yield "Held fixed", ", ".join(problem.held_fixed)
+    if isinstance(problem, SavedProblem):
+        yield from _describe_saved(problem)
+
+
+def _describe_saved(problem: SavedProblem) -> Iterator[tuple[str, str]]:
+    yield "Saved with", ", ".join(f"{k}={v!r}" for k, v in vars(problem.design).items())
+    if problem.frozen_at:
+        yield "Linearised", f"once, at {problem.frozen_at}; training cannot refresh that"
+    text = f"{problem.test_samples} samples of {problem.discrete.horizon} step(s)"
+    failed = sum(isinstance(case, str) for case in problem.tests)
+    yield "Test set", text + (f"; {failed} batch(es) have no reference" if failed else "")
+
+
+def _describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
     mesh, constraints = signature.mesh, signature.constraints
     yield "Mesh", f"{len(mesh.cells):,} {mesh.cell_type} cells of order {mesh.degree}"
     fixed = sum(len(c.fixed) for c in constraints.values())
@@ -105,7 +126,7 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def describe_operator(content: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The contents of an operator's file."""
     signature, metrics = content["signature"], content["metrics"]
-    yield from describe_signature(signature)
+    yield from _describe_signature(signature)
     for layout in signature.inputs.values():
         for part in layout.parts:
             scale = content["scales"][part.name]

@@ -13,7 +13,7 @@ from fxpils.discrete.fields import Fields
 from fxpils.errors import InputError
 from fxpils.models.files import FILE_NAME
 from fxpils.models.operator import Operator
-from fxpils.storage import replacing
+from fxpils.paths import replacing
 
 CHECKPOINT, LOCK, PENDING = "checkpoint.h5", ".lock", "pending"
 REPORTS = ("training.png", "prediction.png", "rollout.png", "prediction.xdmf", "prediction.xdmf.h5")
@@ -53,7 +53,7 @@ def claimed(path: Path, overwrite: bool, resume: bool) -> Iterator["RunFolder"]:
 
 
 class RunFolder:
-    """A run that replaces another writes to a subfolder until it is complete."""
+    """Where a run writes. One that replaces another uses a subfolder until it is complete."""
 
     def __init__(self, path: Path, overwrite: bool, resume: bool) -> None:
         self.path, pending = path, path / PENDING

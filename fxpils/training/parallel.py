@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpils.training.ranks import Ranks
+from fxpils.ranks import Ranks
 from fxpils.training.soap import real
 
 State = dict[int, dict[str, Any]]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import difflib
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,18 @@ from fxpils.discrete.problem import BaseProblem
 from fxpils.discrete.scales import Scale
 from fxpils.errors import InputError
 from fxpils.losses.selection import select_loss
-from fxpils.models.network import Network, network_class, signature_of
+from fxpils.models.network import Network, network_class
 from fxpils.models.operator import Operator
+from fxpils.preconditioners.design import SCHUR_WEIGHT
+from fxpils.ranks import Ranks, world
 from fxpils.saved import SavedProblem
 from fxpils.training.checkpoint import Checkpoints
-from fxpils.training.display import Display, describe_metrics, describe_signature, table
+from fxpils.training.display import Display, describe_metrics, describe_problem, table
 from fxpils.training.folder import RunFolder, claimed
 from fxpils.training.loop import Trainer
 from fxpils.training.machine import select_device, sharing_cores, tuned_for_steps
 from fxpils.training.memory import check_training_memory
-from fxpils.training.ranks import Ranks, world
 from fxpils.training.report import choices, measure_errors, training_metrics
-from fxpils.training.saving import describe_saved, fitted_settings
 from fxpils.training.settings import Settings
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals
 
@@ -53,15 +54,14 @@ def train(
             ``preconditioner`` takes all that ``PreconditionedLoss`` does, and ``loss`` a module
             with a ``per_sample`` method too.
     """
-    ranks, settings, summary = world(), _settings(options), list(describe_problem(problem))
-    if isinstance(problem, SavedProblem):
-        settings = fitted_settings(problem, settings)
+    ranks, settings = world(), _settings(problem, options)
+    summary = table(describe_problem(problem))
     display = Display(settings.quiet or ranks.rank > 0)
     device = select_device(settings.device, ranks)
     with ExitStack() as stack:
         folder = _claim(settings, ranks, stack)
         stack.enter_context(sharing_cores(ranks))
-        display.print(table(summary))
+        display.print(summary)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), tuned_for_steps():
             trainer = _trainer(problem, model, settings, ranks, device)
             _take_steps(trainer, folder, display)
@@ -72,15 +72,8 @@ def train(
     return operator
 
 
-def describe_problem(problem: BaseProblem) -> Iterator[tuple[str, str]]:
-    yield from describe_signature(signature_of(problem))
-    if problem.held_fixed:
-        yield "Held fixed", ", ".join(problem.held_fixed)
-    if isinstance(problem, SavedProblem):
-        yield from describe_saved(problem)
-
-
-def _settings(options: dict[str, Any]) -> Settings:
+def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
+    """The options, checked, with the defaults that depend on the problem filled in."""
     names = [field.name for field in dataclasses.fields(Settings)]
     for name in options.keys() - names:
         similar = difflib.get_close_matches(name, names) or names
@@ -88,7 +81,25 @@ def _settings(options: dict[str, Any]) -> Settings:
     settings = Settings(**options)
     if settings.resume and settings.out is None:
         raise InputError("There is nothing to resume without a folder. Name it with out=.")
+    if isinstance(problem, SavedProblem):
+        return _fitted(settings, problem)
+    if settings.schur_weight is None:
+        return dataclasses.replace(settings, schur_weight=SCHUR_WEIGHT)
     return settings
+
+
+def _fitted(settings: Settings, problem: SavedProblem) -> Settings:
+    """The settings with the file's Schur weight, and no more test samples than it holds."""
+    held, weight = problem.test_samples, problem.design.schur_weight
+    if held < settings.test_samples != Settings.test_samples:
+        raise InputError(
+            f"This problem was saved with {held} test samples, not {settings.test_samples}. Ask "
+            "for no more than that, or save it with more."
+        )
+    if settings.schur_weight not in (None, weight):
+        raise problem.mismatch("schur_weight", settings.schur_weight)
+    count = min(held, settings.test_samples)
+    return dataclasses.replace(settings, schur_weight=weight, test_samples=count)
 
 
 def _claim(settings: Settings, ranks: Ranks, stack: ExitStack) -> RunFolder | None:
@@ -109,10 +120,11 @@ def _trainer(
         )
     torch.default_generator.manual_seed(int(settings.seed))
     operator = _operator(problem, model)
+    assert settings.schur_weight is not None  # _settings has filled it in.
     choice = (settings.loss, settings.preconditioner, settings.schur_weight)
     loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
     if device.type == "cpu":
-        check_training_memory(problem, operator.cpu(), loss, -(-settings.batch // ranks.size))
+        check_training_memory(problem, operator.cpu(), loss, math.ceil(settings.batch / ranks.size))
     return Trainer(problem, operator.to(device), loss.to(device), settings, ranks)
 
 
@@ -124,31 +136,31 @@ def _take_steps(trainer: Trainer, folder: RunFolder | None, display: Display) ->
             f"from step {len(trainer.losses):,}" if checkpoints.resume() else "no checkpoint yet"
         )
         display.print(table([("Resuming", found)]))
-    stop = 0
     with deferred_signals() as received:
         with display.bar("Training", trainer.progress) as advance, closing(trainer.run()) as steps:
             for _ in steps:
                 state = f"step {len(trainer.losses):,}, loss {trainer.recent_loss:.2e}"
                 advance(trainer.progress, state)
-                if stop := max(trainer.ranks.collect(received())):
+                if any(trainer.ranks.collect(received())):
                     break
                 if checkpoints and checkpoints.due:
                     checkpoints.save()
         if checkpoints:
             checkpoints.save()
         stop = max(trainer.ranks.collect(received()))
-        # The operator is saved now, because the test can take long or be cut short.
-        operator = trainer.operator
-        stage = (
-            f"at {trainer.progress:.0%} of training" if trainer.progress < 1 else "before its test"
-        )
-        warning = f"The run is unfinished: it stopped {stage}."
-        warning += " Go on with --resume (resume=True)." if folder else ""
-        operator.metrics = training_metrics(trainer) | {"warning": warning}
-        if folder:
-            trainer.ranks.on_first(lambda: folder.save_operator(operator))
+        _save_unfinished(trainer, folder)  # The test can take long, or be cut short.
     if stop:
-        raise Interrupted(warning, stop, operator)
+        raise Interrupted(trainer.operator.metrics["warning"], stop, trainer.operator)
+
+
+def _save_unfinished(trainer: Trainer, folder: RunFolder | None) -> None:
+    """Give the operator its metrics so far, with a warning that ``_finish`` takes back."""
+    stage = f"at {trainer.progress:.0%} of training" if trainer.progress < 1 else "before its test"
+    advice = " Go on with --resume (resume=True)." if folder else ""
+    warning = f"The run is unfinished: it stopped {stage}.{advice}"
+    trainer.operator.metrics = training_metrics(trainer) | {"warning": warning}
+    if folder:
+        trainer.ranks.on_first(lambda: folder.save_operator(trainer.operator))
 
 
 def _finish(

@@ -35,8 +35,8 @@ class Settings:
     """auto, preconditioned (L² norm), euclidean, weighted (dual norm), plain or supervised."""
     preconditioner: str = "auto"
     """auto, gamg, hypre, gmg, lu, none, or PETSc options: --preconditioner='-pc_type icc'."""
-    schur_weight: float = 8.0
-    """The weight of a saddle point's constraint in the block norm."""
+    schur_weight: float | None = None
+    """The weight of a saddle point's constraint in the block norm, in place of the loss's own."""
     batch: int = 8
     """The number of samples in a step, over all ranks."""
     training_samples: int | None = None
