@@ -55,6 +55,13 @@ def test_default_folders_are_never_reused_and_the_latest_is_resumed(tmp_path, ca
     assert (tmp_path / "runs/tiny/operator.h5").read_bytes() == first
 
 
+def test_a_folder_named_like_a_network_is_not_taken_for_the_model():
+    flags = [*SHORT, "--model", "deeponet", "--out", "deeponet", "--overwrite"]
+    first, second = (fx.main(tiny.diffusion, flags).metrics["final_loss"] for _ in range(2))
+    further = fx.main(tiny.diffusion, [*flags, "--model", "./deeponet"]).metrics["final_loss"]
+    assert first == second != further
+
+
 def test_failed_operator_is_reported_without_an_error_status(capsys):
     operator = fx.main(tiny.diffusion, ["--steps", "1", "--test-samples", "4"])
     assert operator.metrics["failed"] and "Training failed" in capsys.readouterr().out

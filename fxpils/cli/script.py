@@ -14,7 +14,8 @@ import tyro
 
 from fxpils.cli.failures import reported
 from fxpils.errors import InputError
-from fxpils.training.ranks import world
+from fxpils.paths import has_hdf5_suffix
+from fxpils.ranks import world
 from fxpils.training.settings import Settings
 from fxpils.training.stopping import TrainingWarning
 
@@ -65,17 +66,15 @@ def main(
         problem = make_problem(**keywords)
 
         from fxpils import baselines
-        from fxpils.models.operator import load
         from fxpils.training.run import train
 
         options = {f.name: getattr(flags, f.name) for f in dataclasses.fields(Settings)}
-        function = inspect.unwrap(getattr(make_problem, "func", make_problem))  # Of a partial.
-        stem = name or Path(inspect.getfile(function)).stem
+        stem = name or _file_stem(make_problem)
         options["out"] = flags.out or world().on_first(lambda: _default_folder(stem, flags))
         model, options["loss"] = baselines.select(
             flags.loss,
             problem,
-            load(flags.model) if flags.model and _is_run(flags.model) else flags.model,
+            _model(flags.model),
             equation=equation,
             networks=networks,
             preconditioner=flags.preconditioner,
@@ -98,15 +97,23 @@ def _preset(presets: dict[str, dict[str, Any]], name: str | None) -> tuple[list[
     return [f"--{flag.replace('_', '-')}={value}" for flag, value in values.items()], networks
 
 
-def _is_run(model: str) -> bool:
-    return (
-        Path(model).suffix == ".h5"
-        or Path(model).name != model
-        or Path(model, "operator.h5").exists()
-    )
+def _model(name: str | None) -> Any:
+    """The operator of the run that ``--model`` names, or else that name of a network.
+
+    A built-in network's name never means a folder, which may well be this run's own ``--out``.
+    """
+    from fxpils.models.files import locate
+    from fxpils.models.network import NETWORKS
+    from fxpils.models.operator import load
+
+    if name is None or name in NETWORKS:
+        return name
+    is_path = has_hdf5_suffix(name) or Path(name).name != name or locate(name).exists()
+    return load(name) if is_path else name
 
 
-def _parse(make_problem: Callable[..., Any], args: Sequence[str] | None) -> tuple[dict, Flags]:
+def _parse(make_problem: Callable[..., Any], args: Sequence[str]) -> tuple[dict, Flags]:
+    """The keywords for ``make_problem``, and the shared flags."""
     own = inspect.signature(make_problem, eval_str=True)
     if clashes := sorted(own.parameters.keys() & {f.name for f in dataclasses.fields(Flags)}):
         raise InputError(f"The keywords {clashes} are flags of every script. Rename them.")
@@ -136,6 +143,11 @@ def _flag_type(parameter: inspect.Parameter) -> Any:
     if parameter.default is parameter.empty or parameter.default is None:
         return int | float | str | None
     return Any
+
+
+def _file_stem(make_problem: Callable[..., Any]) -> str:
+    function = getattr(make_problem, "func", make_problem)  # Of a partial.
+    return Path(inspect.getfile(inspect.unwrap(function))).stem
 
 
 def _default_folder(name: str, flags: Flags) -> Path:
