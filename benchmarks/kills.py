@@ -1,8 +1,8 @@
 """Kill runs at random moments, resume them, and compare with a run that was left alone.
 
 The problem is a nonlinear time step, so that roll-outs and a refreshed preconditioner have to be
-restored too. Every other kill waits until a checkpoint is being written, and one in ten
-may come as late as the test and the pictures.
+restored too. Every other kill waits until a checkpoint is being written, and one in ten may come
+as late as the test and the pictures.
 """
 
 import multiprocessing
@@ -12,45 +12,57 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import tyro
 
 import fxpils as fx
+from benchmarks.measure import print_table
 from fxpils.training.checkpoint import FORMAT
+from fxpils.training.folder import CHECKPOINT
+from tests import tiny
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import tiny
+CHECKPOINTS = 12
+"""The number of checkpoints in a run that is to be killed."""
 
 
 def main(kills: int = 20, steps: int = 60, seed: int = 0) -> None:
-    """Exit with status 1 unless every resumed run ends with the same numbers, bit for bit."""
+    """Exit with status 1 unless every resumed run ends with the same numbers, bit for bit.
+
+    Args:
+        kills: The number of runs to kill.
+        steps: The number of steps in a run.
+        seed: The seed of the moments.
+    """
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     problem, rng = tiny.diffusion(nonlinear=True, transient=True), random.Random(seed)
     processes = multiprocessing.get_context("fork")
 
-    def train(out: Path, model: torch.nn.Module, every: float = 60) -> list:
-        options = {"steps": steps, "test_samples": 2, "checkpoint_seconds": every, "quiet": True}
+    def train(out: Path, model: torch.nn.Module, interval: float = 60) -> list[Any]:
+        options = {"steps": steps, "test_samples": 2, "checkpoint_seconds": interval, "quiet": True}
         operator = fx.train(problem, model, out=out, resume=True, device="cpu", **options)
         weights = [weight.tolist() for weight in fx.load(out).state_dict().values()]
         return [weights, saved_losses(out), operator.metrics["test_error"]]
 
     with tempfile.TemporaryDirectory() as scratch:
         expected = train(Path(scratch, "whole"), tiny.network(problem))
-        every = fx.load(Path(scratch, "whole")).metrics["train_seconds"] / 12
-        killed = same = torn = 0
-        while killed < kills:
+        interval = fx.load(Path(scratch, "whole")).metrics["train_seconds"] / CHECKPOINTS
+        mid_write: list[bool] = []
+        resumed_from: list[int] = []
+        identical: list[bool] = []
+        while (killed := len(identical)) < kills:
             out, reached = Path(tempfile.mkdtemp(dir=scratch)), processes.Event()
-            late, writing = killed % 10 == 8, killed % 2 == 1
+            late, aimed_at_write = killed % 10 == 8, killed % 2 == 1
             step = steps if late else rng.randint(1, steps)
             model = tiny.at_step(tiny.network(problem), step, reached.set)
-            child = processes.Process(target=train, args=(out, model, every))
+            child = processes.Process(target=train, args=(out, model, interval))
             child.start()
             while child.is_alive() and not reached.wait(0.1):
                 pass
-            time.sleep(rng.uniform(0, 10 * every if late else every))
-            partial = out / f".{child.pid}.checkpoint.h5"
-            while writing and child.is_alive() and not partial.exists():
+            time.sleep(rng.uniform(0, 10 * interval if late else interval))
+            partial = out / f".{child.pid}.{CHECKPOINT}"
+            while aimed_at_write and child.is_alive() and not partial.exists():
                 time.sleep(1e-3)
             child.kill()
             child.join()
@@ -58,17 +70,22 @@ def main(kills: int = 20, steps: int = 60, seed: int = 0) -> None:
                 continue
             if child.exitcode != -signal.SIGKILL:
                 sys.exit("A run failed on its own.")
-            mid_write, step = partial.exists(), len(saved_losses(out))
-            equal = train(out, tiny.network(problem)) == expected
-            killed, same, torn = killed + 1, same + equal, torn + mid_write
-            moment = " in mid-write" if mid_write else ""
-            print(f"killed{moment}, resumed from step {step}: {'same' if equal else 'DIFFERENT'}")
-    print(f"{same} of {kills} match the uninterrupted run; {torn} were killed in mid-write")
-    sys.exit(same != kills)
+            mid_write.append(partial.exists())
+            resumed_from.append(len(saved_losses(out)))
+            identical.append(train(out, tiny.network(problem)) == expected)
+    row = {
+        "Runs killed": kills,
+        "In mid-write": sum(mid_write),
+        "Resumed from steps": sorted(set(resumed_from)),
+        "Identical results": sum(identical),
+    }
+    print_table([row])
+    if not all(identical):
+        sys.exit("A resumed run differs from the uninterrupted one.")
 
 
 def saved_losses(out: Path) -> list[float]:
-    path = out / "checkpoint.h5"
+    path = out / CHECKPOINT
     return FORMAT.read(path)["state"]["losses"].tolist() if path.exists() else []
 
 

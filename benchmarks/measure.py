@@ -1,10 +1,10 @@
-"""Timers and tables that the benchmarks share."""
+"""Timers and tables that the benchmarks and the studies share."""
 
 import multiprocessing
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -31,12 +31,24 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
-    """Print Markdown, each row as soon as it is measured. The first row's keys are the header."""
+def table_lines(rows: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """A Markdown table, whose header is the first row's keys."""
     for index, row in enumerate(rows):
         if index == 0:
-            print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
-        print(f"| {' | '.join(map(_cell, row.values()))} |", flush=True)
+            yield _line(row)
+            yield "|---" * len(row) + "|"
+        yield _line(row.values())
+
+
+def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
+    """Print ``table_lines`` after an empty line, each row as soon as it is measured."""
+    for index, line in enumerate(table_lines(rows)):
+        print(line if index else f"\n{line}", flush=True)
+
+
+def _line(values: Iterable[Any]) -> str:
+    cells = (_cell(value).replace("|", r"\|") for value in values)
+    return f"| {' | '.join(cells)} |"
 
 
 def _cell(value: Any) -> str:

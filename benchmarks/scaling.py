@@ -1,10 +1,12 @@
 """Samples per second on MPI ranks of one thread each, at a fixed batch per rank.
 
-It also measures the terms of the scaling model in docs/clusters.md, and prints its forecast.
+Each number of ranks is one ``mpirun`` job, which trains the Stokes problem and times the parts of
+a step on rank 0. Those of one rank are the terms of the model in docs/clusters.md, whose forecast
+is the second table.
 """
 
-import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -15,11 +17,15 @@ from typing import Any
 
 import tyro
 
+from benchmarks.measure import print_table
+
 WARM_UP = 20
+TERMS = ("step", "draw", "compute", "sum", "update", "exchange")
+FORECAST_RANKS = (2, 4, 8, 16, 32, 64, 128)
 
 
 def main(
-    ranks: tuple[int, ...] = (1, 2),
+    ranks: tuple[int, ...] = (2,),
     batch: int = 8,
     steps: int = 200,
     size: float | None = None,
@@ -29,70 +35,79 @@ def main(
     """Train the Stokes problem on each number of ranks.
 
     Args:
-        ranks: The numbers of ranks to measure, starting with 1.
+        ranks: The numbers of ranks to compare with one.
         batch: The samples per rank in a step.
         steps: The number of timed steps.
         size: The element size, in place of the benchmark's own.
         bandwidth: The network's bytes per second, for the forecast.
         latency: Its seconds per message.
     """
-    rows = []
-    for count in ranks:
-        job = ["mpirun", "-n", str(count), sys.executable, __file__, "--worker"]
-        job.append(json.dumps({"batch": batch, "steps": steps, "size": size}))
-        output = subprocess.check_output(job, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        rows.append(json.loads(output.splitlines()[-1]))
-
-    one, terms = rows[0], ("step", "draw", "compute", "sum", "update", "exchange")
-    print("| Ranks | Samples/s | Speed-up | " + " | ".join(f"{t} (ms)" for t in terms) + " |")
-    print("|---" * (3 + len(terms)) + "|")
-    for count, row in zip(ranks, rows, strict=True):
-        times = " | ".join(f"{1e3 * row[term]:.2f}" for term in terms)
-        speed = count / row["step"]
-        print(f"| {count} | {batch * speed:.0f} | {speed * one['step']:.2f} | {times} |")
-
+    jobs = {count: launch(count, batch, steps, size) for count in sorted({1, *ranks})}
+    one = jobs[1]
+    print_table(
+        {
+            "Ranks": count,
+            "Samples a second": count * batch / job["step"],
+            "Speed-up": count * one["step"] / job["step"],
+            **{f"{term.capitalize()} (ms)": 1e3 * job[term] for term in TERMS},
+        }
+        for count, job in jobs.items()
+    )
     print(
         f"\nMessage: {one['bytes'] / 1e6:.2f} MB. Largest group: {1e3 * one['largest']:.2f} ms. "
-        f"Forecast at {bandwidth / 1e9:g} GB/s and {1e6 * latency:g} µs:\n"
+        f"Forecast at {bandwidth / 1e9:g} GB/s and {1e6 * latency:g} µs:"
     )
-    print("| Ranks | Speed-up |\n|---|---|")
-    for doublings in range(1, 8):
-        count = 2**doublings
-        messages = 3 * one["bytes"] * (1 - 1 / count) / bandwidth + 6 * doublings * latency
-        update = max(one["update"] / count, one["largest"])
-        step = one["compute"] + count * one["draw"] + one["sum"] + update + messages
-        print(f"| {count} | {count * one['step'] / step:.1f} |")
+    print_table(
+        {"Ranks": count, "Speed-up": count * one["step"] / forecast(one, count, bandwidth, latency)}
+        for count in FORECAST_RANKS
+    )
 
 
-def measure(batch: int, steps: int, size: float | None) -> None:
+def forecast(one: dict[str, float], count: int, bandwidth: float, latency: float) -> float:
+    """The seconds of a step on ``count`` ranks, from the terms of one."""
+    messages = 3 * one["bytes"] * (1 - 1 / count) / bandwidth + 6 * latency * math.log2(count)
+    update = max(one["update"] / count, one["largest"])
+    return one["compute"] + count * one["draw"] + one["sum"] + update + messages
+
+
+def launch(count: int, batch: int, steps: int, size: float | None) -> dict[str, float]:
+    code = f"from benchmarks.scaling import time_steps; time_steps({batch}, {steps}, {size})"
+    command = ["mpirun", "-n", str(count), sys.executable, "-c", code]
+    output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return json.loads(output.splitlines()[-1])
+
+
+def time_steps(batch: int, steps: int, size: float | None) -> None:
     """Print the seconds per step of each part of it on rank 0, waiting included."""
+    # Only the jobs need these, which are slow to import.
     import fxpils as fx
-    from fxpils.models.operator import Operator
     from fxpils.problems.stokes import stokes
+    from fxpils.ranks import world
     from fxpils.training.loop import Trainer
     from fxpils.training.machine import tuned_for_steps
-    from fxpils.training.ranks import world
     from fxpils.training.settings import Settings
 
     ranks, problem = world(), stokes(size=size)
-    operator = Operator(fx.LatticeNet(problem), problem.signature, problem.scales)
+    operator = fx.Operator(fx.LatticeNet(problem), problem.signature, problem.scales)
     settings = Settings(steps=WARM_UP + steps, batch=batch * ranks.size)
     trainer = Trainer(problem, operator, fx.PreconditionedLoss(problem), settings, ranks)
     seconds: dict[Any, float] = defaultdict(float)
 
-    def timed(owner: Any, method: str, key: Callable[..., Any]) -> None:
-        def wrapper(original: Any, *args: Any) -> Any:
+    def add_timer(owner: Any, method: str, key: Callable[..., Any]) -> None:
+        original = getattr(owner, method)
+
+        def timed(*args: Any) -> Any:
             start = time.perf_counter()
             result = original(*args)
             seconds[key(*args)] += (time.perf_counter() - start) / steps
             return result
 
-        setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))
+        setattr(owner, method, timed)
 
-    timed(trainer.samples, "draw", lambda *_: "draw")
-    timed(trainer.optimizer, "sum_gradients", lambda: "sum")
-    timed(trainer.optimizer, "step", lambda: "optimizer")
-    timed(trainer.recipe.optimizer, "step_group", id)
+    add_timer(trainer.samples, "draw", lambda *_: "draw")
+    add_timer(trainer.optimizer, "sum_gradients", lambda: "sum")
+    add_timer(trainer.optimizer, "step", lambda: "optimizer")
+    add_timer(trainer.recipe.optimizer, "step_group", id)
     with tuned_for_steps():
         for _ in trainer.run():
             if len(trainer.losses) == WARM_UP:
@@ -100,7 +115,7 @@ def measure(batch: int, steps: int, size: float | None) -> None:
                 start = trainer.seconds
     groups = [seconds[id(group)] for group in trainer.recipe.optimizer.param_groups]
     step = (trainer.seconds - start) / steps
-    row = {
+    terms = {
         "step": step,
         "draw": seconds["draw"],
         "compute": step - seconds["draw"] - seconds["sum"] - seconds["optimizer"],
@@ -111,11 +126,8 @@ def measure(batch: int, steps: int, size: float | None) -> None:
         "bytes": sum(parameter.nbytes for parameter in operator.parameters()),
     }
     if ranks.rank == 0:
-        print(json.dumps(row))
+        print(json.dumps(terms))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--worker"]:
-        measure(**json.loads(sys.argv[2]))
-    else:
-        tyro.cli(main)
+    tyro.cli(main)

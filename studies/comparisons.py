@@ -18,22 +18,20 @@ def main_table(runner: Runner) -> Page:
     sizes = runner.sizes
     specs = [runner.spec(name) for name in sizes.problems]
     entries = [(spec, runner.method(spec, loss)) for spec in specs for loss in LOSSES[spec.name]]
-    rows = [["Problem", "Loss", "Network", "Parameters", "Error", "Rate", "ms a step"]]
+    rows = []
     curves: dict[str, tuple[list, list]] = {}
     for (spec, method), outcome in zip(entries, runner.compare(entries, sizes.seeds), strict=True):
         first = outcome.results[0]
-        errors = ", ".join(f"{name}: {outcome.cell(name)}" for name in first["test"])
-        size = f"{first['parameters']:,}" if "parameters" in first else ""
         rows.append(
-            [
-                spec.label,
-                method.loss,
-                method.network,
-                size,
-                errors,
-                outcome.rate,
-                outcome.milliseconds,
-            ]
+            {
+                "Problem": spec.label,
+                "Loss": method.loss,
+                "Network": method.network,
+                "Parameters": first.get("parameters", ""),
+                "Error": [f"{name}: {outcome.cell(name)}" for name in first["test"]],
+                "Rate": outcome.rate,
+                "ms a step": outcome.milliseconds,
+            }
         )
         places, values = curves.setdefault(method.loss, ([], []))
         places.append(1 + specs.index(spec))
@@ -55,11 +53,12 @@ def backbone(runner: Runner) -> Page:
         for network in ("fno", "gaot")
         for loss in losses
     ]
-    rows = [["Network", "Loss", "Error", "Rate", "ms a step"]]
+    rows = []
     curves: dict[str, tuple[list, list]] = {}
     for (_, method), outcome in zip(entries, runner.compare(entries), strict=True):
         name = method.network.upper()
-        rows.append([name, method.loss, outcome.cell(), outcome.rate, outcome.milliseconds])
+        row = {"Network": name, "Loss": method.loss, **outcome.columns()}
+        rows.append(row | {"ms a step": outcome.milliseconds})
         curves.setdefault(name, ([1, 2, 3], []))[1].append(outcome.error())
     xlabel = ", ".join(f"{place}: {loss}" for place, loss in enumerate(losses, 1))
     notes = f"{spec.label}. {runner.budget()}"

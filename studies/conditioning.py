@@ -67,12 +67,12 @@ def conditioning(runner: Runner) -> Page:
         "Stokes, plain": ("plain", meshes, -4),
         "Stokes, block norm": ("block norm", meshes, -2),
     }
-    rows, curves = [["Loss", "h", "κ", "Fitted power of h", "Theory"]], {}
+    rows, curves = [], {}
     for name, (loss, specs, theory) in families.items():
         numbers = runner.cache.map(Condition.measure, [Condition(s, loss) for s in specs.values()])
         slope = np.polyfit(np.log(list(specs)), np.log(numbers), 1)[0]
-        listed = (", ".join(f"{x:.3g}" for x in values) for values in (specs, numbers))
-        rows.append([name, *listed, f"{slope:.2f}", str(theory)])
+        row = {"Loss": name, "h": list(specs), "κ": [f"{number:.3g}" for number in numbers]}
+        rows.append(row | {"Fitted power of h": f"{slope:.2f}", "Theory": theory})
         curves[name] = (list(specs), numbers)
     notes = (
         "κ is the condition number of the loss's Hessian in the free nodal values. The block norm "

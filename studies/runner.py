@@ -49,6 +49,9 @@ class Outcome(NamedTuple):
             return "diverged"
         return f"{fmean(errors):.2f}" + (f" ± {stdev(errors):.2f}" if len(errors) > 1 else "")
 
+    def columns(self) -> dict[str, str]:
+        return {"Error": self.cell(), "Rate": self.rate}
+
     @property
     def rate(self) -> str:
         return f"{self.runs[0].rate:g}"

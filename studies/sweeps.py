@@ -16,9 +16,10 @@ def blend(runner: Runner) -> Page:
     outcomes = runner.compare([(spec, method._replace(blend=t)) for t in (*shares, None)])
     conditions = [*(Condition(spec, "blend", t) for t in shares), Condition(spec, "preconditioned")]
     numbers = runner.cache.map(Condition.measure, conditions)
-    rows = [["t", "κ", "Error", "Rate"]]
-    for name, number, outcome in zip([*shares, "V-cycle"], numbers, outcomes, strict=True):
-        rows.append([str(name), f"{number:.3g}", outcome.cell(), outcome.rate])
+    rows = [
+        {"t": str(share), "κ": f"{number:.3g}", **outcome.columns()}
+        for share, number, outcome in zip([*shares, "V-cycle"], numbers, outcomes, strict=True)
+    ]
     errors = [outcome.error() for outcome in outcomes]
     curves = {"blend": (numbers[:-1], errors[:-1]), "V-cycle": (numbers[-1:], errors[-1:])}
     notes = f"P = (1 − t) I + t A⁻¹. {runner.label(spec)}. {runner.budget()}"
@@ -34,9 +35,10 @@ def samples(runner: Runner) -> Page:
         for loss, count in [*cases, ("preconditioned", None)]
     ]
     outcomes = runner.compare([(spec, method) for method in methods])
-    rows = [["Samples", "Loss", "Error", "Rate"]]
-    for method, outcome in zip(methods, outcomes, strict=True):
-        rows.append([str(method.samples or "fresh"), method.loss, outcome.cell(), outcome.rate])
+    rows = [
+        {"Samples": method.samples or "fresh", "Loss": method.loss, **outcome.columns()}
+        for method, outcome in zip(methods, outcomes, strict=True)
+    ]
     errors = [outcome.error() for outcome in outcomes]
     curves = {
         "preconditioned": (counts, errors[:-1:2]),
@@ -60,11 +62,12 @@ def resolution(runner: Runner) -> Page:
         operator = fx.load(path).on(problem_of(target))
         return 100 * runner.errors(operator, target, "test", run.test_samples)["u"]
 
-    rows, curves = [["Loss", *(f"{side}²" for side in sides)]], {}
+    rows, curves = [], {}
     for loss, outcome in zip(losses, outcomes, strict=True):
         jobs = [[(run, spec._replace(size=side)) for run in outcome.runs] for side in sides]
         errors = [sum(runner.cache.map(error_on, seeds)) / len(seeds) for seeds in jobs]
-        rows.append([loss, *(f"{error:.2f}" for error in errors)])
+        cells = {f"{side}²": f"{error:.2f}" for side, error in zip(sides, errors, strict=True)}
+        rows.append({"Loss": loss, **cells})
         curves[loss] = (sides, errors)
     notes = (
         f"Trained on {runner.label(spec)}; tested against each grid's own finite-element solution. "
@@ -78,15 +81,23 @@ def schur(runner: Runner) -> Page:
     spec, weights = runner.spec("stokes"), runner.sizes.schur_weights
     methods = [runner.method(spec, "preconditioned")._replace(schur_weight=w) for w in weights]
     outcomes = runner.compare([(spec, m) for m in (runner.method(spec, "plain"), *methods)])
-    rows = [["Schur weight", "κ", "κ with ω / diag(M_p)", "Velocity", "Pressure", "Rate"]]
+    rows = []
     for weight, outcome in zip([None, *weights], outcomes, strict=True):
         conditions = [
             Condition(spec, loss, weight) if weight else Condition(spec, "plain")
             for loss in ("block norm", "published block norm")
         ]
-        numbers = [f"{number:.3e}" for number in runner.cache.map(Condition.measure, conditions)]
-        errors = [outcome.cell(name) for name in "up"]
-        rows.append([str(weight or "none"), *numbers, *errors, outcome.rate])
+        ours, published = runner.cache.map(Condition.measure, conditions)
+        rows.append(
+            {
+                "Schur weight": str(weight or "none"),
+                "κ": f"{ours:.3e}",
+                "κ with ω / diag(M_p)": f"{published:.3e}",
+                "Velocity": outcome.cell("u"),
+                "Pressure": outcome.cell("p"),
+                "Rate": outcome.rate,
+            }
+        )
     curves = {
         label: (weights, [outcome.error(name) for outcome in outcomes[1:]])
         for label, name in (("velocity", "u"), ("pressure", "p"))

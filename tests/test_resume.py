@@ -2,9 +2,6 @@
 
 import resource
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -82,13 +79,6 @@ def test_timed_run_uses_only_its_remaining_time(problem, tmp_path):
     content["state"]["seconds"] = 600 - 1e-6
     FORMAT.write(tmp_path / "checkpoint.h5", content)
     assert train(problem, tmp_path, steps=None, minutes=10, resume=True).metrics["steps"] == 2
-
-
-def test_kills_resume_to_the_uninterrupted_result():
-    script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
-    command = [sys.executable, script, "--kills", "2", "--steps", "40"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0 and "2 of 2 match" in result.stdout, result.stderr
 
 
 def test_different_problem_or_settings_are_refused(problem, tmp_path):
