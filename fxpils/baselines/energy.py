@@ -7,6 +7,7 @@ import torch
 from scipy.sparse.linalg import splu
 from torch import Tensor, nn
 
+from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import SparseMap
 from fxpils.errors import InputError
@@ -35,8 +36,7 @@ class EnergyLoss(nn.Module):
     def __init__(self, problem: Any, degree: int = 16) -> None:
         super().__init__()
         require_one_matrix(problem, "The energy loss")
-        solution, inputs = ({n: v[:1] for n, v in f.items()} for f in first_states(problem))
-        system = problem.linearize(solution, inputs)
+        system = problem.linearize(*(batches.select(f, [0]) for f in first_states(problem)))
         matrix, free = system.jacobian, system.free
         # With a symmetric ordering and no pivoting, the pivots have the eigenvalues' signs.
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0}

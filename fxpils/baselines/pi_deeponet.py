@@ -36,18 +36,15 @@ class CollocationLoss(nn.Module):
         where = f"{points:,} random" if points else "all interior"
         self.description = f"none (PI-DeepONet: the strong form at {where} nodes)"
         signature, self._scales = problem.signature, problem.scales
-        self._signature, self._first = signature, signature.stacked_parts()[0]
-        fixed = np.isin(np.arange(self._first.dofs.size), signature.constraints[self._name].fixed)
-        wall, coordinates = fixed[self._first.dofs[:, 0]], nodes_of(self._first).points
-        self._interior, self._wall_dofs = Table(coordinates[~wall]), Table(self._first.dofs[wall])
+        self._signature, self._name = signature, next(iter(signature.unknowns))
+        first = signature.stacked_parts()[0]
+        wall = signature.constraints[self._name].free.values[first.dofs[:, 0]] == 0
+        self._interior = Table(nodes_of(first).points[~wall])
+        self._wall_dofs = Table(first.dofs[wall])
         self._inputs = input_dofs(signature, np.flatnonzero(~wall))
         self._scalings = {
             n: Scaling(layout, self._scales) for n, layout in signature.inputs.items()
         }
-
-    @property
-    def _name(self) -> str:
-        return next(iter(self._signature.unknowns))
 
     def per_sample(self, solution: Fields, inputs: Fields) -> Tensor:
         like = self.network.frequencies

@@ -85,11 +85,11 @@ def as_tensor(values: Any, name: str) -> Tensor:
 def aligned(fields: Fields) -> Fields:
     """The fields in their widest dtype, with those of one row repeated to the batch's size."""
     sizes = {name: len(values) for name, values in fields.items()}
-    batches = set(sizes.values()) - {1}
-    if len(batches) > 1:
+    counts = set(sizes.values()) - {1}
+    if len(counts) > 1:
         raise InputError(f"The fields differ in batch size: {sizes}. Give each as many rows.")
     wide = any(values.dtype == torch.float64 for values in fields.values())
-    dtype, rows = torch.float64 if wide else torch.float32, max(batches, default=1)
+    dtype, rows = torch.float64 if wide else torch.float32, max(counts, default=1)
     return {name: values.to(dtype).expand(rows, -1) for name, values in fields.items()}
 
 

@@ -12,6 +12,8 @@ from fxpils import memory
 from fxpils.discrete.linear import Table
 from fxpils.models.nodal import mlp
 
+PAIR_BYTES = 1000
+
 
 class Neighbours:
     """The pairs of a target and a source within a radius.
@@ -28,8 +30,8 @@ class Neighbours:
 
     def __init__(self, sources: np.ndarray, targets: np.ndarray, radius: float) -> None:
         near, far = KDTree(targets), KDTree(sources)
-        size = 1000 * near.count_neighbors(far, radius)
-        memory.require(size, "GAOT's neighbourhoods", "Use smaller radii or a coarser mesh.")
+        needed = PAIR_BYTES * near.count_neighbors(far, radius)
+        memory.require(needed, "GAOT's neighbourhoods", "Use smaller radii or a coarser mesh.")
         pairs = np.sort(near.sparse_distance_matrix(far, radius, output_type="ndarray"))
         target, source, distance = pairs["i"], pairs["j"], pairs["v"] / radius
         counts = np.bincount(target, minlength=len(targets))
@@ -69,7 +71,7 @@ class NeighbourSum(nn.Module):
         super().__init__()
         dimension, self._taper = sources.shape[1], taper
         self._sources, self._targets = Table(sources), Table(targets)
-        self._scales = [Neighbours(sources, targets, radius) for radius in radii]
+        self._neighbourhoods = [Neighbours(sources, targets, radius) for radius in radii]
         self.kernel = mlp([2 * dimension, channels, channels, channels])
         nn.init.ones_(self.kernel[-1].get_parameter("bias"))  # It starts as a local average.
         self.query, self.key = nn.Linear(dimension, 8), nn.Linear(dimension, 8)
@@ -81,14 +83,14 @@ class NeighbourSum(nn.Module):
         queries = functional.normalize(self.query(self._targets.like(x)))
         keys = functional.normalize(self.key(self._sources.like(x)))
         total = x.new_zeros(len(queries), *x.shape[1:])
-        for scale in self._scales:
-            source, target = scale.sources.like(x), scale.targets.like(x)
+        for pairs in self._neighbourhoods:
+            source, target = pairs.sources.like(x), pairs.targets.like(x)
             scores = (queries.index_select(0, target) * keys.index_select(0, source)).sum(1).exp()
             if self._taper:
-                scores = scores * scale.window.like(x)
+                scores = scores * pairs.window.like(x)
             sums = x.new_zeros(len(queries)).index_add(0, target, scores)
-            attention = scores / sums.index_select(0, target) / len(self._scales)
-            weights = self.kernel(scale.positions.like(x)) * attention[:, None]
+            attention = scores / sums.index_select(0, target) / len(self._neighbourhoods)
+            weights = self.kernel(pairs.positions.like(x)) * attention[:, None]
             total = total.index_add(0, target, x.index_select(0, source) * weights[:, None])
-        statistics = torch.cat([scale.statistics.like(x) for scale in self._scales], dim=1)
+        statistics = torch.hstack([pairs.statistics.like(x) for pairs in self._neighbourhoods])
         return self.mix(total) + self.geometry(statistics)[:, None]

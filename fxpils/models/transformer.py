@@ -57,9 +57,10 @@ class PatchTransformer(nn.Module):
         positions, by_sample = self._positions.like(values), values.transpose(0, 1)
         x = self.embed(by_sample.unflatten(1, (len(positions), -1)).flatten(2)) + positions
         early: list[Tensor] = []
+        first_late = len(self.blocks) - len(self.skips)
         for index, block in enumerate(self.blocks):
-            if (late := index - len(self.blocks) + len(self.skips)) >= 0:
-                x = self.skips[late](torch.cat([x, early.pop()], dim=2))
+            if index >= first_late:
+                x = self.skips[index - first_late](torch.cat([x, early.pop()], dim=2))
             x = block(x)
             if index < len(self.skips):
                 early.append(x)
