@@ -14,11 +14,12 @@ from fxpils.discrete.constraints import Constraint
 from fxpils.discrete.fields import Layout, Nodes
 from fxpils.fem.assembly import assemble_matrix, compile_form
 from fxpils.fem.spaces import layout_of
-from fxpils.preconditioners.methods import GAMG, LU
 from fxpils.preconditioners.petsc import PetscSolver
 
 # Screening lengths, as fractions of the side of a cube of the domain's volume.
 LENGTHS = (0.01, 0.03, 0.1)
+_CHOLESKY = {"pc_type": "cholesky", "pc_factor_mat_solver_type": "cholmod"}
+_KRYLOV = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc"}  # Factors fill in too much in 3D.
 
 
 def boundary_features(
@@ -58,6 +59,5 @@ def boundary_features(
 
 
 def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
-    iterative = {**GAMG.options, "ksp_type": "cg", "ksp_rtol": 1e-6}
-    small = len(right) < (200_000 if nodes.reference.shape[1] < 3 else 20_000)
-    return PetscSolver(sp.csr_array(matrix), LU.options if small else iterative).solve(right.T).T
+    options = _KRYLOV if nodes.reference.shape[1] == 3 else _CHOLESKY
+    return PetscSolver(sp.csr_array(matrix), options).solve(right.T).T
