@@ -18,7 +18,7 @@ from fxpils.preconditioners.system import System
 TOLERANCE = 1e-10
 ROUNDING_FLOOR = 1e-6  # An ill-conditioned problem stalls between the two.
 MOST_ITERATIONS = 60
-SLOWEST_CONTRACTION = 0.5  # Past this, a new Jacobian costs less than more steps with the old.
+SLOWEST_CONTRACTION = 0.4  # Past this, a new Jacobian costs less than more steps with the old.
 LOAD_STEP_ITERATIONS = 12
 SMALLEST_LOAD_STEP = 1e-3
 # Interpolated boundary data misses a conservation law by a discretisation error. More is a mistake.
