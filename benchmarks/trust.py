@@ -1,19 +1,23 @@
-"""How well the error estimate tracks the true error, what it costs, and what polishing saves."""
+"""How well the error estimate tracks the true error, what it costs, and what polishing saves.
 
-import runpy
+The true error is the distance from ``problem.solve``. Times are processor time for one sample.
+Samples for which Newton's method fails are left out.
+"""
+
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import tyro
 
 import fxpils as fx
+from benchmarks.measure import print_table
+from benchmarks.prediction import RUNS, make_problem, trained
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-
-SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 # For each problem, the keywords of a distribution unlike that of training, and factors on it.
 OUTSIDE: dict[str, tuple[dict[str, Any], dict[str, float]]] = {
@@ -24,7 +28,7 @@ OUTSIDE: dict[str, tuple[dict[str, Any], dict[str, float]]] = {
 
 
 def timed(problem: fx.Problem, function: Callable[..., Any], *args: Any) -> tuple[Any, float, int]:
-    """The result, its CPU time and the Jacobians that were factorised for it."""
+    """The result, its CPU time and the Jacobians that were inverted for it."""
     start, before = time.process_time(), problem.newton.iterations
     return function(*args), time.process_time() - start, problem.newton.iterations - before
 
@@ -38,72 +42,64 @@ def is_solvable(problem: fx.Problem, inputs: Fields, prediction: Fields, row: in
     return True
 
 
-def measure(problem: fx.Problem, operator: fx.Operator, inputs: Fields) -> None:
+def measure(problem: fx.Problem, operator: fx.Operator, inputs: Fields) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore", category=fx.RangeWarning):
         prediction = operator(inputs)
     drawn = batches.batch_size(inputs)
     rows = [row for row in range(drawn) if is_solvable(problem, inputs, prediction, row)]
-    if (count := len(rows)) < drawn:
-        print(f"  Left out: {drawn - count} samples for which Newton's method fails")
     inputs, prediction = batches.select(inputs, rows), batches.select(prediction, rows)
     first = [batches.select(fields, [0]) for fields in (prediction, inputs)]
-    _, setup, _ = timed(problem, problem.estimate_error, *first)
+    problem.estimate_error(*first)  # Its first call builds a preconditioner.
 
-    estimates, estimating, factorised = timed(problem, problem.estimate_error, prediction, inputs)
+    estimates, estimating, _ = timed(problem, problem.estimate_error, prediction, inputs)
     exact, solving, cold = timed(problem, problem.solve, inputs)
+    _, polishing, warm = timed(problem, problem.solve, inputs, prediction)
 
     norms = problem.signature.squared_norms
     errors, sizes = norms({name: prediction[name] - exact[name] for name in exact}), norms(exact)
-    for name, estimate in estimates.items():
-        truth = (errors[name] / sizes[name]).sqrt()
-        ratio = estimate / truth
-        share = ((ratio > 1 / 1.5) & (ratio < 1.5)).double().mean()
-        print(
-            f"  {name}: mean error {truth.mean():.2%}; {share:.1%} of estimates within a factor of "
-            f"1.5; estimate / truth from {ratio.min():.2f} to {ratio.max():.2f}"
-        )
-    print(
-        f"  CPU time a sample: estimate {1e3 * estimating / count:.1f} ms, solve "
-        f"{1e3 * solving / count:.1f} ms; the estimate's first call took {setup:.1f} s"
-    )
-    print(f"  Jacobians factorised for all samples: estimate {factorised}, solve {cold}")
-    if not problem.is_linear:
-        _, polishing, warm = timed(problem, problem.solve, inputs, prediction)
-        print(
-            f"  Newton iterations a sample: {cold / count:.2f} from rest, {warm / count:.2f} from "
-            f"the prediction ({1e3 * polishing / count:.1f} ms)"
-        )
+    truth = {name: (errors[name] / sizes[name]).sqrt() for name in estimates}
+    ratios = torch.cat([estimates[name] / truth[name] for name in estimates])
+    return {
+        "Samples": len(rows),
+        "True error, %": [100 * float(values.mean()) for values in truth.values()],
+        "Estimate / truth": f"{ratios.min():.2f} to {ratios.max():.2f}",
+        "Estimate, ms": 1e3 * estimating / len(rows),
+        "Solve, ms": 1e3 * solving / len(rows),
+        "From the prediction, ms": 1e3 * polishing / len(rows),
+        "Jacobians a solve, without and with it": [cold / len(rows), warm / len(rows)],
+    }
 
 
-def trust(
-    stokes: Path | None = None,
-    darcy: Path | None = None,
-    cavity: Path | None = None,
+def inside_and_outside(name: str, folder: Path, samples: int) -> Iterator[dict[str, Any]]:
+    problem, (keywords, factors) = make_problem(name), OUTSIDE[name]
+    operator = fx.load(folder).on(problem)
+    usual = problem.sample(samples, seed=1)
+    yield {"Problem": name, "Inputs": "as in training", **measure(problem, operator, usual)}
+    drawn = make_problem(name, **keywords).sample(samples, seed=2)
+    unusual = {n: factors.get(n, 1) * values for n, values in drawn.items()}
+    changes = [f"{n} = {v}" for n, v in keywords.items()]
+    changes += [f"{n} times {factor:g}" for n, factor in factors.items()]
+    yield {"Problem": name, "Inputs": changes, **measure(problem, operator, unusual)}
+
+
+def main(
+    stokes: Path | None = RUNS / "stokes",
+    darcy: Path | None = RUNS / "darcy",
+    cavity: Path | None = RUNS / "cavity",
     samples: int = 64,
 ) -> None:
     """Test the estimate on each problem's default mesh, in and outside the training distribution.
 
     Args:
-        stokes: The folder of a run of scripts/stokes.py.
+        stokes: The folder of a run of scripts/stokes.py, which is trained if it holds no operator.
+            None leaves the problem out.
         darcy: The same for scripts/darcy.py.
         cavity: The same for scripts/cavity.py.
         samples: The number of samples from each distribution.
     """
-    runs = {"stokes": stokes, "darcy": darcy, "cavity": cavity}
-    if not any(runs.values()):
-        raise SystemExit("Give at least one of --stokes, --darcy and --cavity.")
-    for name, run in runs.items():
-        if run is None:
-            continue
-        make_problem = runpy.run_path(str(SCRIPTS / f"{name}.py"))[name]
-        problem, (keywords, factors) = make_problem(), OUTSIDE[name]
-        operator = fx.load(run).on(problem)
-        print(f"{name}, in distribution")
-        measure(problem, operator, problem.sample(samples, seed=1))
-        print(f"{name}, outside it: {keywords}, inputs times {factors or 1}")
-        unusual = make_problem(**keywords).sample(samples, seed=2)
-        measure(problem, operator, {n: factors.get(n, 1) * v for n, v in unusual.items()})
+    folders = trained({"stokes": stokes, "darcy": darcy, "cavity": cavity})
+    print_table(row for run in folders.items() for row in inside_and_outside(*run, samples))
 
 
 if __name__ == "__main__":
-    tyro.cli(trust)
+    tyro.cli(main)

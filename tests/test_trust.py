@@ -1,5 +1,5 @@
 import importlib
-import runpy
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from operators import flow, spaces, square, untrained
 from torch.testing import assert_close
 
 import fxpils as fx
+from benchmarks import trust
 from fxpils.fem import estimation
 from fxpils.problems.stokes import stokes
 
@@ -137,5 +138,7 @@ def test_the_inverse_problem_is_confirmed_by_a_solve(run):
 
 
 def test_the_benchmark_runs(run, capsys):
-    runpy.run_path(str(ROOT / "benchmarks" / "trust.py"))["trust"](darcy=run, samples=2)
-    assert capsys.readouterr().out.count("100.0% of estimates") == 2
+    trust.main(stokes=None, darcy=run, cavity=None, samples=2)
+    ranges = re.findall(r"([\d.]+) to ([\d.]+)", capsys.readouterr().out)
+    assert len(ranges) == 2
+    assert all(1 / 1.5 < float(low) <= float(high) < 1.5 for low, high in ranges)
