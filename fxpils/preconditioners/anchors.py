@@ -1,6 +1,5 @@
 """Groups of samples that are alike enough to share a preconditioner."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,8 @@ from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import Table
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
-from fxpils.preconditioners.system import System, balanced
+from fxpils.preconditioners.system import balanced
+from fxpils.preconditioners.variation import Variation
 
 MOST_ANCHORS = 8
 MOST_ANCHORED_DOFS = 500_000  # Over all anchors, each of which holds a preconditioner.
@@ -51,25 +51,21 @@ class Anchors:
 
 
 def find_anchors(
-    inputs: Fields,
-    names: list[str],
-    signature: Signature,
-    scales: dict[str, Scale],
-    linearize: Callable[[Fields], System],
+    variation: Variation, signature: Signature, scales: dict[str, Scale]
 ) -> Anchors | None:
     """Anchors, if they bring samples measurably closer to their preconditioner's Jacobian.
 
     They do where a few numbers move the Jacobian (a Reynolds number, a direction, one value a
     material), and not for a random field, whose samples are all about equally far apart.
     """
+    inputs, names = variation.inputs, variation.names
     count = min(MOST_ANCHORS, MOST_ANCHORED_DOFS // signature.size, batches.batch_size(inputs) // 8)
     if not names or count < 2:
         return None
-    median = batches.median(inputs)
-    typical = linearize(median)
+    typical = variation.typical
     probes, logarithmic = {}, []
     for name in names:
-        moved = [linearize(median | {name: row[None]}).jacobian for row in inputs[name][:4]]
+        moved = [system.jacobian for system in variation.moved_by(name)]
         effect = np.mean(
             [sp.linalg.norm(balanced(j - typical.jacobian, typical.stiffness)) for j in moved]
         )

@@ -14,7 +14,7 @@ from fxpils.discrete.maps import BlockDiagonal, Chain, Diagonal, Gauged
 from fxpils.errors import InputError
 from fxpils.preconditioners import grids
 from fxpils.preconditioners.checks import Inspector
-from fxpils.preconditioners.methods import GMG, Method
+from fxpils.preconditioners.methods import GAMG, GMG, Method
 from fxpils.preconditioners.petsc import PetscMap, PetscSolver
 from fxpils.preconditioners.spectrum import (
     eigenvalues_on,
@@ -73,6 +73,9 @@ def _bridge(
     if not method.direct:
         matrix = matrix.copy()
         matrix.eliminate_zeros()
+    if method is GAMG and parts[0].nodes and parts[0].nodes.reference.shape[1] == 3:
+        # Coarse rows in 3D have so many small entries that one threshold would stall coarsening.
+        options["pc_gamg_threshold_scale"] = 0.3
     if method.geometric:
         transfers = grids.prolongations(parts, free)
         options |= grids.smoother_options(matrix, transfers) if method is GMG else {}

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cache
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -15,13 +16,19 @@ from fxpils.discrete.scales import Scaling
 from fxpils.errors import InputError
 from fxpils.preconditioners.anchors import Anchors, find_anchors
 from fxpils.preconditioners.metric import Metric, solution_norm
-from fxpils.preconditioners.rescaling import find_rescaling
+from fxpils.preconditioners.rescaling import Rescaling, fit_rescaling
 from fxpils.preconditioners.system import System
+from fxpils.preconditioners.variation import Variation
 
 Norm = Literal["auto", "mass", "euclidean", "dual"]
 
 AVERAGED_STATES = 6
 SCHUR_WEIGHT = 8.0
+# A rescaling has to narrow the samples' spectra by this factor. It does for smooth coefficients;
+# across a jump it does harm, more so on finer meshes.
+LEAST_GAIN = 1.3
+# The factor by which samples may typically widen the spectrum that a preconditioner was made for.
+WORST_WIDENING = 30.0
 
 
 @dataclass(frozen=True)
@@ -43,16 +50,18 @@ class Design:
             return Metric([], None, "none (plain least squares)")
         # These load PETSc.
         from fxpils.preconditioners.choice import build, can_factorise
-        from fxpils.preconditioners.individual import WORST_WIDENING, IndividualMetric, widening
+        from fxpils.preconditioners.individual import IndividualMetric
 
         def linearize(varied: Fields) -> System:
             return problem.linearize(batches.select(solution, [0]), varied)
 
         signature, scales = problem.signature, problem.scales
-        symmetric = linearize(batches.select(inputs, [0])).row_factors is not None
         adaptable = not isinstance(self.preconditioner, LinearMap)
         names = [name for name in inputs if adaptable and name in problem.jacobian_reads]
-        anchors = find_anchors(inputs, names, signature, scales, linearize)
+        variation = Variation(inputs, names, linearize)
+        first = variation.systems[0] if names else linearize(batches.select(inputs, [0]))
+        symmetric = first.row_factors is not None
+        anchors = find_anchors(variation, signature, scales)
         built = []
         for system in _typical_systems(problem, solution, inputs, anchors):
             system.surrogate = system.surrogate if use_form else None
@@ -70,19 +79,26 @@ class Design:
                 f"The {name} {reason} here, so it cannot serve in the {norm} norm. Use the "
                 "automatic loss; a saddle point has an inverse with the preconditioner 'lu'."
             )
+        inverses = [b.inverse for b in built if b.inverse]
+
+        @cache
+        def spread(rescaling: Rescaling | None) -> float:
+            trial = Metric(inverses, None, name, anchors=anchors, rescaling=rescaling)
+            return variation.spread(lambda sample: cast(LinearMap, trial.maps(sample)[1]))
+
         rescaling = None
         if anchors:
             name += f" at the nearest of {len(anchors)} typical inputs"
-        elif built[0].inverse:
-            rescaling = find_rescaling(inputs, names, scales, linearize, built[0].inverse)
-            name += " rescaled for each sample" if rescaling else ""
+        elif names and inverses and (fitted := fit_rescaling(variation, scales)):
+            if spread(None) > LEAST_GAIN * spread(fitted):
+                name, rescaling = f"{name} rescaled for each sample", fitted
         weights = None if norm == "dual" else solution_norm(signature, scales, norm == "mass")
         contraction = max(b.contraction for b in built)
         name += f", in the {norm} norm"
         metric = Metric(maps, weights, name, contraction, anchors, rescaling)
         automatic = self.preconditioner == self.norm == "auto" and all(b.inverse for b in built)
         if automatic and names and problem.is_linear and can_factorise(signature):
-            widened = widening(metric, inputs, linearize, built[0].spread)
+            widened = spread(rescaling) / built[0].spread
             if widened > WORST_WIDENING:
                 return IndividualMetric(linearize, solution_norm(signature, scales), widened)
         return metric

@@ -3,8 +3,8 @@
 from functools import reduce
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
-from scipy.interpolate import BSpline
 
 from fxpils.discrete.fields import Part
 from fxpils.discrete.grid import grid_of
@@ -59,7 +59,7 @@ def _coarsen(
 
 def _linear_interpolation(ticks: np.ndarray, points: np.ndarray) -> sp.csr_array:
     knots = np.pad(ticks, 1, mode="edge")
-    matrix = BSpline.design_matrix(points, knots, 1)
+    matrix = scipy.interpolate.BSpline.design_matrix(points, knots, 1)  # It loads on first use.
     matrix.eliminate_zeros()
     return matrix
 

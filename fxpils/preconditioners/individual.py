@@ -1,6 +1,5 @@
 """The last resort, for Jacobians that differ too much to share a preconditioner."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,25 +11,7 @@ from fxpils.discrete.linear import LinearMap, on_host
 from fxpils.errors import InputError
 from fxpils.preconditioners.factorisation import Factorisation
 from fxpils.preconditioners.metric import Metric
-from fxpils.preconditioners.spectrum import eigenvalues_on, spread
-from fxpils.preconditioners.system import System
-
-Linearize = Callable[[Fields], System]
-
-# The factor by which samples may typically widen the spectrum that a preconditioner was made for.
-WORST_WIDENING = 30.0
-MEASURED_SAMPLES = 4
-
-
-def widening(metric: Metric, inputs: Fields, linearize: Linearize, typical: float) -> float:
-    """The geometric mean over some samples of the preconditioned spread, over a typical one's."""
-    spreads = []
-    for sample in batches.chunks(batches.select(inputs, slice(MEASURED_SAMPLES)), 1):
-        inverse, norm = metric.maps(sample)
-        preconditioner = inverse or norm
-        assert preconditioner is not None
-        spreads.append(spread(eigenvalues_on(linearize(sample), preconditioner)))
-    return float(np.exp(np.log(spreads).mean())) / typical
+from fxpils.preconditioners.variation import Linearize
 
 
 class IndividualMetric(Metric):

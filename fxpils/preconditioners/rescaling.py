@@ -1,22 +1,16 @@
 """A diagonal scaling that adapts a frozen preconditioner to each sample's coefficients."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
-from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields, Part
-from fxpils.discrete.linear import LinearMap, SparseMap, Table
-from fxpils.discrete.maps import Scaled
+from fxpils.discrete.linear import SparseMap, Table
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
-from fxpils.preconditioners.spectrum import eigenvalues_on, spread
-from fxpils.preconditioners.system import System
-
-FITTED_SAMPLES = 4
+from fxpils.preconditioners.variation import Variation
 
 
 @dataclass(eq=False)
@@ -40,24 +34,11 @@ class Rescaling:
         return sum(logs[1:], logs[0]).exp()
 
 
-def find_rescaling(
-    inputs: Fields,
-    names: list[str],
-    scales: dict[str, Scale],
-    linearize: Callable[[Fields], System],
-    inverse: LinearMap,
-) -> Rescaling | None:
-    """A rescaling, if it measurably narrows the spectrum of the preconditioned Jacobian.
-
-    It does for smooth coefficients. Across a jump it does harm, more so on finer meshes.
-    """
-    if not names:
-        return None
-    median = batches.median(inputs)
-    typical = linearize(median)
+def fit_rescaling(variation: Variation, scales: dict[str, Scale]) -> Rescaling | None:
+    """The rescaling that best fits the samples' diagonals, unless those hardly vary."""
+    names, median, samples = variation.names, variation.median, variation.samples
+    typical, systems = variation.typical, variation.systems
     signature = typical.signature
-    samples = batches.select(inputs, slice(FITTED_SAMPLES))
-    systems = [linearize(sample) for sample in batches.chunks(samples, 1)]
     targets = -0.5 * np.log(np.stack([s.stiffness for s in systems]) / typical.stiffness)
     if np.abs(targets[:, typical.free]).max(initial=0) < 0.1:
         return None
@@ -77,15 +58,7 @@ def find_rescaling(
         for (name, matrix), slope in zip(maps, slopes, strict=True):
             center, total = rescaling.terms[name]
             rescaling.terms[name] = (center, SparseMap(total.matrix + slope * matrix))
-
-    def width(system: System, candidate: LinearMap) -> float:
-        return spread(eigenvalues_on(system, candidate))
-
-    gains = [
-        width(system, inverse) / width(system, Scaled(inverse, factors[None]))
-        for system, factors in zip(systems, rescaling.factors(samples), strict=True)
-    ]
-    return rescaling if np.log(gains).mean() > np.log(1.3) else None
+    return rescaling
 
 
 def _readers(signature: Signature, name: str, part: Part) -> list[sp.csr_array]:

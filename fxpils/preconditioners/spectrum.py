@@ -1,5 +1,7 @@
 """Measurements of how well a preconditioner works."""
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy.sparse as sp
 import torch
@@ -9,16 +11,24 @@ from fxpils.discrete.linear import LinearMap, SparseMap
 from fxpils.preconditioners.checks import Map, probes
 from fxpils.preconditioners.system import System
 
+Test = Callable[[np.ndarray], bool]
+
 
 def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
-def arnoldi(apply: Map, start: Tensor, steps: int, project: Map = _unchanged) -> np.ndarray:
-    """Estimates of a map's outermost eigenvalues.
+def arnoldi(
+    apply: Map, start: Tensor, steps: int, project: Map = _unchanged, suffice: Test | None = None
+) -> np.ndarray:
+    """Estimates of a map's outermost eigenvalues, after ``steps`` or as soon as they ``suffice``.
 
     ``project`` removes a null space at every step, or rounding would grow into an eigenvalue zero.
     """
+
+    def estimates(count: int) -> np.ndarray:
+        return np.linalg.eigvals(projected[:count, :count].nan_to_num().numpy())
+
     start = project(start)
     basis = start.new_zeros(steps + 1, start.shape[1])
     projected = start.new_zeros(steps + 1, steps)
@@ -30,16 +40,20 @@ def arnoldi(apply: Map, start: Tensor, steps: int, project: Map = _unchanged) ->
             overlap = known @ vector
             vector = project((vector - overlap @ known)[None])[0]
             projected[: step + 1, step] += overlap
-        if not vector.norm() > 1e-7 * size:
+        if not vector.norm() > 1e-7 * size or (suffice and suffice(estimates(step + 1))):
             break
         projected[step + 1, step] = vector.norm()
         basis[step + 1] = vector / vector.norm()
-    found = step + 1
-    return np.linalg.eigvals(projected[:found, :found].nan_to_num().numpy())
+    return estimates(step + 1)
 
 
 def preconditioned_eigenvalues(
-    inverse: Map, matrix: Map, stiffness: np.ndarray, project: Map = _unchanged, steps: int = 20
+    inverse: Map,
+    matrix: Map,
+    stiffness: np.ndarray,
+    project: Map = _unchanged,
+    steps: int = 20,
+    suffice: Test | None = None,
 ) -> np.ndarray:
     """Those of ``inverse ∘ matrix`` on the range of ``project``, with units balanced first."""
     weights = torch.from_numpy(np.sqrt(stiffness))
@@ -48,13 +62,15 @@ def preconditioned_eigenvalues(
         return weights * inverse(matrix(x / weights))
 
     start = apply(probes(1, len(weights)))
-    return arnoldi(apply, start, steps, lambda x: weights * project(x / weights))
+    return arnoldi(apply, start, steps, lambda x: weights * project(x / weights), suffice)
 
 
-def eigenvalues_on(system: System, inverse: Map) -> np.ndarray:
+def eigenvalues_on(system: System, inverse: Map, suffice: Test | None = None) -> np.ndarray:
     """Those of the Jacobian, preconditioned by ``inverse``."""
     jacobian = SparseMap(system.jacobian)
-    return preconditioned_eigenvalues(inverse, jacobian, system.stiffness, system.admissible)
+    return preconditioned_eigenvalues(
+        inverse, jacobian, system.stiffness, system.admissible, suffice=suffice
+    )
 
 
 def is_definite(inverse: Map, matrix: sp.csr_array) -> bool:
