@@ -1,6 +1,7 @@
 """The constants that a problem leaves undetermined."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,8 +21,8 @@ def set_gauges(signature: Signature, jacobians: list[sp.csr_array]) -> None:
     pieces, rounding, start = _cell_pieces(signature.mesh), entry_rounding(signature.mesh), 0
     for name, layout in signature.unknowns.items():
         constraint = signature.constraints[name]
-        columns = [jacobian[:, start : start + layout.size] for jacobian in jacobians]
-        constraint.gauge = _gauge(layout, constraint.fixed, pieces, columns, rounding)
+        vanishes = partial(_vanishes, jacobians, slice(start, start + layout.size), rounding)
+        constraint.gauge = _gauge(layout, constraint.fixed, pieces, vanishes)
         start += layout.size
 
 
@@ -41,28 +42,15 @@ def _cell_pieces(mesh: Nodes) -> np.ndarray:
 
 
 def _gauge(
-    layout: Layout,
-    fixed: np.ndarray,
-    pieces: np.ndarray,
-    columns: list[sp.csr_array],
-    rounding: float,
+    layout: Layout, fixed: np.ndarray, pieces: np.ndarray, vanishes: Callable[[np.ndarray], bool]
 ) -> Gauge | None:
-    """The gauge of one unknown.
-
-    Args:
-        layout: The unknown's layout.
-        fixed: Its Dirichlet dofs.
-        pieces: The connected piece of each cell.
-        columns: Its columns of the Jacobian, at several states. A constant has to vanish in all.
-        rounding: The relative error of their entries.
-    """
+    """The gauge of one unknown, from its Dirichlet dofs and the connected piece of each cell."""
     modes, means = [], []
     for part in layout.parts:
-        mass = part.spread(part.mass, layout.size)
         for mode in _constants(part, pieces, layout.size):
-            # Each row has to cancel to rounding, so that the weakest reaction term still counts.
-            if not mode[fixed].any() and all(_cancels(block, mode, rounding) for block in columns):
-                weights = mass @ mode
+            if not mode[fixed].any() and vanishes(mode):
+                weights = np.zeros(layout.size)
+                weights[part.dofs] = part.mass @ mode[part.dofs]
                 modes.append(sp.csr_array(mode[None]))
                 means.append(sp.csr_array(weights[None] / weights.sum()))
     return Gauge(SparseMap(sp.vstack(modes).T), SparseMap(sp.vstack(means))) if modes else None
@@ -78,8 +66,19 @@ def _constants(part: Part, pieces: np.ndarray, size: int) -> Iterator[np.ndarray
             yield mode
 
 
-def _cancels(block: sp.csr_array, mode: np.ndarray, rounding: float) -> bool:
-    sizes = abs(block) @ mode
+def _vanishes(
+    jacobians: list[sp.csr_array], columns: slice, rounding: float, mode: np.ndarray
+) -> bool:
+    """Whether a mode of the unknown in ``columns`` is in the null space of all the Jacobians."""
+    stacked = np.zeros(jacobians[0].shape[1])
+    stacked[columns] = mode
+    return all(_cancels(jacobian, stacked, rounding) for jacobian in jacobians)
+
+
+def _cancels(jacobian: sp.csr_array, mode: np.ndarray, rounding: float) -> bool:
+    """Each row has to cancel to rounding, so that the weakest reaction term still counts."""
+    sizes = abs(jacobian) @ mode
     if not sizes.any():
         return True  # A degenerate state says nothing; the others decide.
-    return bool((np.abs(block @ mode) <= rounding * (sizes + np.median(sizes[sizes > 0]))).all())
+    allowed = rounding * (sizes + np.median(sizes[sizes > 0]))
+    return bool((np.abs(jacobian @ mode) <= allowed).all())

@@ -1,6 +1,6 @@
 """Finds input samples that have no solution, before any training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from fxpils.fem.forms import discretize
 from fxpils.fem.forms.principal import principal_part
 from fxpils.fem.spaces import Coefficient
 
-CHUNK = 16
+VALUES_AT_ONCE = 2**21
 REMEDY = (
     "Keep the inputs in range, with fx.LogNormalField or fx.BoundedField for a coefficient that "
     "must be positive."
@@ -44,7 +44,7 @@ class Screen:
         batches.check_finite(inputs)
         for name in self.blocks:
             self._check_ellipticity(name, inputs)
-        summaries = batches.concatenate(map(self._summarise, batches.chunks(inputs, CHUNK)))
+        summaries = batches.concatenate(map(self._summarise, self._chunks(inputs)))
         if not summaries["finite"].all():
             suspect = batches.select(inputs, ~summaries["finite"])
             try:
@@ -56,6 +56,11 @@ class Screen:
                 ) from error
         if summaries["imbalance"].any():  # The solve refuses it unless it is negligible.
             self.solve(batches.select(inputs, [int(summaries["imbalance"].argmax())]))
+
+    def _chunks(self, inputs: Fields) -> Iterator[Fields]:
+        """A few samples at a time, whose values in all cells stay small."""
+        cells = self.discrete.signature.mesh.cells
+        return batches.chunks(inputs, min(16, max(1, VALUES_AT_ONCE // cells.size)))
 
     def _summarise(self, inputs: Fields) -> Fields:
         """Whether each sample's residual is finite, and its largest net source on a null space."""
@@ -76,7 +81,7 @@ class Screen:
         if form is None or not (causes := self._inputs_of(form, inputs)):
             return
         leading = discretize(form, self.varying)
-        values = (leading(self.start(chunk) | chunk) for chunk in batches.chunks(inputs, CHUNK))
+        values = (leading(self.start(chunk) | chunk) for chunk in self._chunks(inputs))
         signs = torch.cat([_signs(rows) for rows in values])
         if not (disputed := _disputed(signs)).any():
             return
@@ -99,8 +104,8 @@ class Screen:
 def _signs(values: Tensor) -> Tensor:
     """The sign of each entry, or zero for what is only rounding in its row."""
     values = values.nan_to_num(0, 0, 0)
-    significant = values.abs() > 1e-12 * values.abs().amax(dim=1, keepdim=True)
-    return (values.sign() * significant).to(torch.int8)
+    rounding = 1e-12 * values.abs().amax(dim=1, keepdim=True)
+    return (values > rounding).to(torch.int8) - (values < -rounding).to(torch.int8)
 
 
 def _disputed(signs: Tensor) -> Tensor:
