@@ -12,9 +12,9 @@ import psutil
 import torch
 
 from fxpils.errors import InputError
-from fxpils.training.ranks import Ranks
+from fxpils.ranks import Ranks
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
@@ -24,15 +24,19 @@ def tuned_for_steps() -> Iterator[None]:
     Otherwise glibc returns each large tensor to the system, and faulting its pages back in can
     triple the time of a step.
     """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if libc:
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
         torch.set_flush_denormal(False)
+        if libc:  # glibc no longer adapts its thresholds, so they get values that suit tensors.
+            libc.mallopt(_M_MMAP_MAX, int(os.environ.get("MALLOC_MMAP_MAX_", 2**16)))
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 @contextmanager

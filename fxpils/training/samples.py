@@ -8,7 +8,7 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import DiscreteProblem, Stream
 from fxpils.discrete.scales import Scale, Scaling
-from fxpils.training.ranks import Ranks
+from fxpils.ranks import Ranks
 from fxpils.training.settings import Settings
 
 # A roll-out that strays this many times further than any reference state starts again.
