@@ -244,3 +244,11 @@ def test_preconditioner_cures_the_stall_on_stokes():
         operator = train(problem, model, steps=200, preconditioner=name, test_samples=8)
         errors[name] = operator.metrics["test_error"]["u"]
     assert errors["auto"] < errors["none"] / 5
+
+
+@pytest.mark.parametrize(("dofs", "count"), [(10**9, 256), (49 * 30, 24), (49, 8)])
+def test_the_default_test_is_smaller_on_a_large_mesh(problem, monkeypatch, dofs, count):
+    monkeypatch.setattr("fxpils.training.calibration.TESTED_DOFS", dofs)
+    with pytest.warns(match="Training failed"):
+        metrics = train(problem, steps=1, test_samples=None).metrics
+    assert metrics["tested_samples"] == metrics["configuration"]["test_samples"] == count

@@ -1,4 +1,4 @@
-"""What the loop measures about its loss: the unit, the precision and where to linearise."""
+"""What a run adapts to its problem: the loss's unit and precision, and the size of the test."""
 
 from typing import Any
 
@@ -6,9 +6,18 @@ import torch
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import BaseProblem, Stream
+from fxpils.discrete.problem import TEST_BATCH, BaseProblem, Stream
 from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
+
+MOST_TEST_SAMPLES = 256
+TESTED_DOFS = 8_000_000  # Over all samples. Solving for them takes a few minutes at most.
+
+
+def default_test_samples(problem: BaseProblem) -> int:
+    """Whole batches, fewer on a large mesh, where each sample is an expensive solve."""
+    affordable = TESTED_DOFS // problem.signature.size // TEST_BATCH * TEST_BATCH
+    return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable))
 
 
 @torch.no_grad()

@@ -46,7 +46,7 @@ def training_metrics(trainer: Trainer) -> dict[str, Any]:
 
 def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], Any]:
     """The metrics of the test, whose batches the ranks take in turn, and an example to show."""
-    ranks, count = trainer.ranks, trainer.settings.test_samples
+    ranks, count = trainer.ranks, trainer.settings.test_samples or 0
     failures: list[str] = []
 
     def cases() -> Iterator[Case]:

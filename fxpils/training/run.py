@@ -21,6 +21,7 @@ from fxpils.models.operator import Operator
 from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.ranks import Ranks, world
 from fxpils.saved import SavedProblem
+from fxpils.training.calibration import MOST_TEST_SAMPLES, default_test_samples
 from fxpils.training.checkpoint import Checkpoints
 from fxpils.training.display import Display, describe_metrics, describe_problem, table
 from fxpils.training.folder import RunFolder, claimed
@@ -83,6 +84,8 @@ def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
         raise InputError("There is nothing to resume without a folder. Name it with out=.")
     if isinstance(problem, SavedProblem):
         return _fitted(settings, problem)
+    if settings.test_samples is None:
+        settings = dataclasses.replace(settings, test_samples=default_test_samples(problem))
     if settings.schur_weight is None:
         return dataclasses.replace(settings, schur_weight=SCHUR_WEIGHT)
     return settings
@@ -91,14 +94,16 @@ def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
 def _fitted(settings: Settings, problem: SavedProblem) -> Settings:
     """The settings with the file's Schur weight, and no more test samples than it holds."""
     held, weight = problem.test_samples, problem.design.schur_weight
-    if held < settings.test_samples != Settings.test_samples:
+    count = settings.test_samples
+    if count is None:
+        count = min(held, MOST_TEST_SAMPLES)
+    elif count > held:
         raise InputError(
-            f"This problem was saved with {held} test samples, not {settings.test_samples}. Ask "
+            f"This problem was saved with {held} test samples, not {count}. Ask "
             "for no more than that, or save it with more."
         )
     if settings.schur_weight not in (None, weight):
         raise problem.mismatch("schur_weight", settings.schur_weight)
-    count = min(held, settings.test_samples)
     return dataclasses.replace(settings, schur_weight=weight, test_samples=count)
 
 

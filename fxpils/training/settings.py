@@ -55,8 +55,8 @@ class Settings:
     """auto, cpu, cuda or cuda:N. auto takes a GPU for each rank if there is one."""
     replay: bool = False
     """Apply multigrid cycles as torch's sparse products, not through PETSc. A GPU always does."""
-    test_samples: int = 256
-    """The number of unseen samples to test against finite-element solves; 0 skips the test."""
+    test_samples: int | None = None
+    """Unseen samples to test against solves: 256, or fewer on a large mesh. 0 skips the test."""
     quiet: bool = False
     """Print nothing."""
 
