@@ -23,12 +23,16 @@ RESTARTS_IF_FRESH = 10
 class Krylov(Inverse):
     """GMRES with the automatic preconditioner, kept from one Jacobian to the next while it works.
 
-    Where even a fresh one does not, the Jacobian is factorised after all.
+    A kept one is rescaled to the new diagonal, which suits smooth coefficients but not jumps. So
+    each failure switches that off or on. Where even a fresh one fails, the Jacobian is factorised.
     """
 
     def __init__(self, system: System) -> None:
         self._preconditioner: LinearMap | None = None
         self._direct: Factorisation | None = None
+        self._rescales = True
+        self._built_for: np.ndarray
+        self._factors: np.ndarray | float
         super().__init__(system)
 
     def _set_up(self) -> None:
@@ -37,9 +41,12 @@ class Krylov(Inverse):
             self._direct.update(self.system)
         elif not self._preconditioner:
             self._rebuild()
+        else:
+            self._factors = self._built_for / self.weights if self._rescales else 1.0
 
     def _rebuild(self) -> None:
         self._preconditioner, self._is_fresh = None, True
+        self._built_for, self._factors = self.weights, 1.0
         with suppress(InputError):
             built = build(self.system, "auto", True, SCHUR_WEIGHT)
             self._preconditioner = built.inverse or built.norm()
@@ -58,8 +65,8 @@ class Krylov(Inverse):
 
     def _precondition(self, residual: np.ndarray) -> np.ndarray:
         assert self._preconditioner
-        step = self._preconditioner(torch.from_numpy(residual)[None])
-        return self.system.admissible(step)[0].numpy()
+        step = self._preconditioner(torch.from_numpy(self._factors * residual)[None])
+        return self.system.admissible(step * torch.as_tensor(self._factors))[0].numpy()
 
     def _iterate(self, residual: np.ndarray, negligible: float) -> np.ndarray | None:
         """Preconditioned from the left, so that what is minimised resembles the error."""
@@ -83,5 +90,6 @@ class Krylov(Inverse):
         while not self._direct:
             if (step := self._iterate(self._explicable(residual), negligible)) is not None:
                 return step
+            self._rescales = not self._rescales
             (self._factorise if self._is_fresh else self._rebuild)()
         return self._direct.correction(residual)
