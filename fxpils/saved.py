@@ -89,11 +89,20 @@ class SavedProblem(BaseProblem):
         stored, defaults = vars(self.design), vars(Design("auto"))
         for name, choice in vars(design).items():
             if choice not in (stored[name], defaults[name]):
-                raise self.mismatch(name, choice)
+                raise self._mismatch(name, choice)
         return self.metric
 
-    def mismatch(self, name: str, choice: Any) -> InputError:
-        """The error for a choice that is not the one in ``design``."""
+    def check_options(self, schur_weight: float | None, test_samples: int | None) -> None:
+        """Refuse a run's options that the file cannot honour. ``None`` takes the file's value."""
+        if schur_weight not in (None, self.design.schur_weight):
+            raise self._mismatch("schur_weight", schur_weight)
+        if (test_samples or 0) > self.test_samples:
+            raise InputError(
+                f"This problem was saved with {self.test_samples} test samples, not "
+                f"{test_samples}. Ask for no more than that, or save it with more."
+            )
+
+    def _mismatch(self, name: str, choice: Any) -> InputError:
         return InputError(
             f"This problem was saved with {name}={getattr(self.design, name)!r}, and cannot be "
             f"trained with {name}={choice!r}. Leave the option out, or save the problem with it."

@@ -174,7 +174,9 @@ def test_a_program_can_name_only_the_listed_operations(folder, tmp_path):
         fx.load_problem(tmp_path / "p.h5").residual(*small.draw(problem))
 
 
-def test_an_operator_is_no_problem(folder, capsys):
+def test_neither_a_path_nor_an_operator_is_a_problem(folder, capsys):
+    with pytest.raises(fx.InputError, match=r"Expected an fx\.Problem"):
+        fx.train(str(folder / "saddle.h5"))
     with pytest.raises(SystemExit):
         run(["train", str(folder / "saddle start.h5")])
     assert "no fxpils problem" in capsys.readouterr().err

@@ -21,7 +21,7 @@ from fxpils.models.operator import Operator
 from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.ranks import Ranks, world
 from fxpils.saved import SavedProblem
-from fxpils.training.calibration import MOST_TEST_SAMPLES, default_test_samples
+from fxpils.training.calibration import default_test_samples
 from fxpils.training.checkpoint import Checkpoints
 from fxpils.training.display import Display, describe_metrics, describe_problem, table
 from fxpils.training.folder import RunFolder, claimed
@@ -55,8 +55,8 @@ def train(
             ``preconditioner`` takes all that ``PreconditionedLoss`` does, and ``loss`` a module
             with a ``per_sample`` method too.
     """
+    summary = table(describe_problem(problem))  # This also refuses what is no problem.
     ranks, settings = world(), _settings(problem, options)
-    summary = table(describe_problem(problem))
     display = Display(settings.quiet or ranks.rank > 0)
     device = select_device(settings.device, ranks)
     with ExitStack() as stack:
@@ -83,28 +83,15 @@ def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
     if settings.resume and settings.out is None:
         raise InputError("There is nothing to resume without a folder. Name it with out=.")
     if isinstance(problem, SavedProblem):
-        return _fitted(settings, problem)
-    if settings.test_samples is None:
-        settings = dataclasses.replace(settings, test_samples=default_test_samples(problem))
-    if settings.schur_weight is None:
-        return dataclasses.replace(settings, schur_weight=SCHUR_WEIGHT)
-    return settings
-
-
-def _fitted(settings: Settings, problem: SavedProblem) -> Settings:
-    """The settings with the file's Schur weight, and no more test samples than it holds."""
-    held, weight = problem.test_samples, problem.design.schur_weight
-    count = settings.test_samples
-    if count is None:
-        count = min(held, MOST_TEST_SAMPLES)
-    elif count > held:
-        raise InputError(
-            f"This problem was saved with {held} test samples, not {count}. Ask "
-            "for no more than that, or save it with more."
-        )
-    if settings.schur_weight not in (None, weight):
-        raise problem.mismatch("schur_weight", settings.schur_weight)
-    return dataclasses.replace(settings, schur_weight=weight, test_samples=count)
+        problem.check_options(settings.schur_weight, settings.test_samples)
+        weight, count = problem.design.schur_weight, problem.test_samples
+    else:
+        weight, count = SCHUR_WEIGHT, default_test_samples(problem)
+    return dataclasses.replace(
+        settings,
+        schur_weight=weight if settings.schur_weight is None else settings.schur_weight,
+        test_samples=count if settings.test_samples is None else settings.test_samples,
+    )
 
 
 def _claim(settings: Settings, ranks: Ranks, stack: ExitStack) -> RunFolder | None:
