@@ -67,7 +67,11 @@ class Table:
 
 @dataclass(eq=False)
 class SparseMap(LinearMap):
-    """Multiplication by a sparse matrix."""
+    """Multiplication by a sparse matrix.
+
+    The kernels are fastest with the batch innermost. Results stay that way, as transposed views,
+    so a chain of maps copies nothing.
+    """
 
     matrix: sp.csr_array
 
@@ -77,25 +81,38 @@ class SparseMap(LinearMap):
         self._tensors: dict[tuple[torch.dtype, torch.device, bool], Tensor] = {}
 
     def apply(self, x: Tensor) -> Tensor:
-        return self._multiply(x, transpose=False)
+        return self.multiply(x, transpose=False)
 
     def apply_transpose(self, x: Tensor) -> Tensor:
-        return self._multiply(x, transpose=True)
+        return self.multiply(x, transpose=True)
+
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
+        """The product as a new tensor. Like the two methods below, it is not differentiable."""
+        columns = as_columns(x)
+        if torch.compiler.is_compiling():  # torch.export cannot trace a sparse tensor.
+            matrix = self._oriented(transpose)
+            arrays = (matrix.indptr, matrix.indices, matrix.data)
+            return _sum_rows(columns, *(Table(array).like(x) for array in arrays)).T
+        csr = self._like(x, transpose)
+        if _is_wide(x):
+            columns = columns.detach()  # Or the kernel prepares for a backward pass of its own.
+            return _sum_rows(columns, csr.crow_indices(), csr.col_indices(), csr.values()).T
+        product = columns.new_empty(csr.shape[0], columns.shape[1])
+        return product.addmm_(csr, columns, beta=0).T
 
     def add_to(self, y: Tensor, x: Tensor, transpose: bool, factor: float = 1.0) -> Tensor:
-        """Add ``factor`` times the product with ``x`` to ``y``, in place and in one pass."""
-        y.T.addmm_(self._like(x, transpose), x.T.contiguous(), alpha=factor)
+        """Add ``factor`` times the product with ``x`` to ``y``, which has the batch innermost."""
+        if _is_wide(x):
+            return y.add_(self.multiply(x, transpose), alpha=factor)
+        y.T.addmm_(self._like(x, transpose), as_columns(x), alpha=factor)
         return y
 
-    def _multiply(self, x: Tensor, transpose: bool) -> Tensor:
-        # The kernels are fastest with the batch innermost. The result stays that way, as a
-        # transposed view, so a chain of maps copies nothing.
-        columns = x.T.contiguous()
-        if torch.compiler.is_compiling():
-            return self._multiply_by_gathers(columns, transpose).T
-        matrix = self._like(x, transpose)
-        product = columns.new_empty(matrix.shape[0], columns.shape[1])
-        return torch.addmm(product, matrix, columns, beta=0, out=product).T
+    def subtract_from(self, y: Tensor, x: Tensor, transpose: bool) -> Tensor:
+        """``y`` minus the product with ``x``, as a new tensor."""
+        if _is_wide(x):
+            product = self.multiply(x, transpose)
+            return torch.sub(y, product, out=product)
+        return self.add_to(as_columns(y).clone().T, x, transpose, -1.0)
 
     def _like(self, x: Tensor, transpose: bool) -> Tensor:
         key = (x.dtype, x.device, transpose)
@@ -117,14 +134,21 @@ class SparseMap(LinearMap):
                 check_invariants=False,
             )
 
-    def _multiply_by_gathers(self, columns: Tensor, transpose: bool) -> Tensor:
-        """The same product in operations that ``torch.export`` can trace."""
-        matrix = self._oriented(transpose)
-        return torch.nn.functional.embedding_bag(
-            Table(matrix.indices).like(columns),
-            columns,
-            Table(matrix.indptr).like(columns),
-            mode="sum",
-            per_sample_weights=Table(matrix.data).like(columns),
-            include_last_offset=True,
-        )
+
+def as_columns(x: Tensor) -> Tensor:
+    """The transpose of a batch, contiguous: one column for each sample."""
+    if x.T.is_contiguous():
+        return x.T
+    return x[None].mT.contiguous().squeeze(0)  # A plain matrix would take a slower, serial path.
+
+
+def _is_wide(x: Tensor) -> bool:
+    """Whether ``_sum_rows`` beats a sparse product: it does once a row fills a vector register."""
+    return len(x) >= 16 and x.dtype == torch.float32 and x.is_cpu
+
+
+def _sum_rows(columns: Tensor, starts: Tensor, indices: Tensor, entries: Tensor) -> Tensor:
+    """The product with a CSR matrix, as weighted sums of rows."""
+    return torch.nn.functional.embedding_bag(
+        indices, columns, starts, mode="sum", per_sample_weights=entries, include_last_offset=True
+    )

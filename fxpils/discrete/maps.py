@@ -1,12 +1,14 @@
 """Linear maps made of other linear maps."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fxpils.discrete.constraints import Gauge
-from fxpils.discrete.linear import LinearMap, Table
+from fxpils.discrete.linear import LinearMap, Table, as_columns
 
 
 class Composite(LinearMap):
@@ -54,12 +56,22 @@ class BlockDiagonal(Composite):
 
     def run(self, x: Tensor, transpose: bool) -> Tensor:
         # With the batch innermost, as sparse products leave it, these copies move whole rows.
-        columns = x.T.contiguous()
-        y = torch.empty_like(columns)
-        for table, linear_map in self.blocks:
-            dofs = table.like(x)
-            y.index_put_((dofs,), _apply(linear_map, columns.index_select(0, dofs).T, transpose).T)
-        return y.T
+        columns, (there, back) = as_columns(x), self._permutations
+        columns = columns.index_select(0, there.like(x)) if there else columns
+        pieces = columns.split([len(dofs.values) for dofs, _ in self.blocks])
+        y = torch.cat(
+            [
+                as_columns(_apply(linear_map, piece.T, transpose))
+                for (_, linear_map), piece in zip(self.blocks, pieces, strict=True)
+            ]
+        )
+        return (y.index_select(0, back.like(x)) if back else y).T
+
+    @cached_property
+    def _permutations(self) -> tuple[Table, Table] | tuple[None, None]:
+        """To the blocks one after another and back, unless the dofs are in that order."""
+        order = np.concatenate([dofs.values for dofs, _ in self.blocks])
+        return (Table(order), Table(order.argsort())) if any(np.diff(order) < 0) else (None, None)
 
 
 @dataclass(eq=False)
@@ -75,13 +87,11 @@ class Gauged(Composite):
     amplifies: bool = True
 
     def run(self, x: Tensor, transpose: bool) -> Tensor:
-        residual, modes, means = (
-            x.double() if self.amplifies else x,
-            self.gauge.modes,
-            self.gauge.means,
-        )
-        compatible = residual - means.apply_transpose(modes.apply_transpose(residual))
-        return self.gauge.remove(_apply(self.inverse, compatible, transpose)).to(x.dtype)
+        modes, means = self.gauge.modes, self.gauge.means
+        residual = as_columns(x.double() if self.amplifies else x).T
+        compatible = means.subtract_from(residual, modes.apply_transpose(residual), transpose=True)
+        y = as_columns(_apply(self.inverse, compatible, transpose)).T
+        return modes.subtract_from(y, means.apply(y), transpose=False).to(x.dtype)
 
 
 @dataclass(eq=False)

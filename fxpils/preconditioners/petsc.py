@@ -57,6 +57,10 @@ class PetscSolver:
                 pc.setMGInterpolation(level, _aij(prolongation))
         self._set_up(options)
         pc = self.ksp.getPC()
+        if pc.getType() in ("gamg", "mg"):
+            # PETSc restricts by a product with the transpose, which is slower than with a copy.
+            for level in range(1, pc.getMGLevels()):
+                pc.setMGRestriction(level, pc.getMGInterpolation(level).transpose(PETSc.Mat()))
         direct = (self.ksp.getType(), pc.getType()) == ("preonly", "lu")
         self._solves_blocks = direct and pc.getFactorSolverType() == "mumps" and not self.failed
 

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg as sla
 from torch import Tensor
 
-from fxpils.discrete.linear import LinearMap, SparseMap, Table, on_host
+from fxpils.discrete.linear import LinearMap, SparseMap, Table, as_columns, on_host
 from fxpils.discrete.maps import Composite
 
 
@@ -28,16 +28,29 @@ class Level:
     coefficients: list[float]
     prolongation: SparseMap
 
+    @cached_property
+    def _leading(self) -> SparseMap:
+        """The first two steps of Horner's rule as one matrix, which is as sparse as A."""
+        diagonal = sp.diags_array(self.inverse_diagonal.values)
+        leading = self.coefficients[0] * diagonal
+        for coefficient in self.coefficients[1:2]:
+            leading = diagonal @ self.matrix.matrix @ leading + coefficient * diagonal
+        return SparseMap(leading)
+
     def smooth(self, residual: Tensor, transpose: bool) -> Tensor:
         """The correction for a residual, by Horner's rule."""
-        diagonal = self.inverse_diagonal.like(residual)
-        x = residual * (self.coefficients[0] * diagonal)
-        for coefficient in self.coefficients[1:]:
-            x = self.matrix.add_to(coefficient * residual, x, transpose).mul_(diagonal)
+        x = self._leading.multiply(residual, transpose)
+        for coefficient in self.coefficients[2:]:
+            x = self.matrix.add_to(coefficient * residual, x, transpose)
+            x *= self.inverse_diagonal.like(x)
         return x
 
-    def residual(self, right: Tensor, x: Tensor, transpose: bool) -> Tensor:
-        return self.matrix.add_to(right.clone(), x, transpose, -1.0)
+    def improve(self, x: Tensor, right: Tensor, transpose: bool) -> Tensor:
+        """Add the correction for its own residual to ``x``."""
+        residual = self.matrix.subtract_from(right, x, transpose)
+        if self.coefficients[2:]:
+            return x.add_(self.smooth(residual, transpose))
+        return self._leading.add_to(x, residual, transpose)
 
 
 @dataclass(eq=False)
@@ -54,15 +67,16 @@ class Cycle(Composite):
 
     def run(self, x: Tensor, transpose: bool) -> Tensor:
         # Sparse products want the batch innermost, and the steps between them keep that order.
-        right, descent = x.T.contiguous().T, []
+        right, descent = as_columns(x).T, []
         for level in self.levels:
             x = level.smooth(right, transpose)
             descent.append((level, right, x))
-            right = level.prolongation.apply_transpose(level.residual(right, x, transpose))
+            residual = level.matrix.subtract_from(right, x, transpose)
+            right = level.prolongation.apply_transpose(residual)
         correction = self.coarse.apply_transpose(right) if transpose else self.coarse.apply(right)
         for level, right, x in reversed(descent):
             x = level.prolongation.add_to(x, correction, transpose=False)
-            correction = x.add_(level.smooth(level.residual(right, x, transpose), transpose))
+            correction = level.improve(x, right, transpose)
         return correction
 
 
