@@ -1,13 +1,14 @@
 """A linear form or a functional, as a differentiable function of a batch of fields."""
 
+import operator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from torch import Tensor
 
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.linear import SparseMap, Table, as_columns
 from fxpils.discrete.quadrature import QuadratureTerm
 from fxpils.discrete.sparse import SparseTerm
 
@@ -56,14 +57,19 @@ class BatchedForm:
     def __call__(self, fields: Fields) -> Tensor:
         """The assembled vectors, ``(batch, test dofs)``, or ``(batch, 1)`` for a functional."""
         field = next(iter(fields.values()))
-        total = self.vector.like(field)
         if not self.terms:
-            return total.repeat(len(field), 1)
+            return self.vector.like(field).repeat(len(field), 1)
         # Sparse products want the batch innermost. One copy serves them all.
-        columns = fields | {name: fields[name].T.contiguous().T for name in self._multiplied}
-        for term in self.terms:
-            total = total + term(fields if isinstance(term, QuadratureTerm) else columns)
-        return total
+        columns = fields | {name: as_columns(fields[name]).T for name in self._multiplied}
+        terms = (
+            term(fields if isinstance(term, QuadratureTerm) else columns) for term in self.terms
+        )
+        total = reduce(operator.add, terms)
+        return total + self.vector.like(field) if self._has_vector else total
+
+    @cached_property
+    def _has_vector(self) -> bool:
+        return bool(self.vector.values.any())
 
     @cached_property
     def _multiplied(self) -> set[str]:

@@ -22,9 +22,11 @@ def _gather(field: Tensor, dofs: Tensor) -> Tensor:
 
 def _contract(table: Tensor, x: Tensor) -> Tensor:
     """Apply a table with the axes ``(new rows, rows, entities)``."""
-    if table.shape[2] == 1:
-        return torch.bmm(table.permute(2, 0, 1).expand(len(x), -1, -1), x)
-    return (table * x[:, None]).sum(2)
+    if table.shape[2] > 1:
+        return (table * x[:, None]).sum(2)
+    if x.stride(0) == 1:  # Sparse products leave the batch innermost; keep it there.
+        return torch.tensordot(table[..., 0], x.permute(1, 2, 0), 1).permute(2, 0, 1)
+    return torch.bmm(table.permute(2, 0, 1).expand(len(x), -1, -1), x)
 
 
 _ELEMENTWISE = (
@@ -80,10 +82,11 @@ class Program:
         for register in constants:
             values = self.constants[register - self.inputs].like(inputs[0])
             registers[register] = values[..., entities] if values.shape[2] > 1 else values
-        for register, operation, operands, finished in steps:
-            registers[register] = operation(*[registers[i] for i in operands])
-            for i in finished:
-                del registers[i]
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            for register, operation, operands, finished in steps:
+                registers[register] = operation(*[registers[i] for i in operands])
+                for i in finished:
+                    del registers[i]
         return [registers[i] for i in outputs]
 
     def shared(self, earlier: Registers, later: Registers) -> Registers:

@@ -13,7 +13,7 @@ from fxpils.discrete.program import Program, Registers
 
 # Numbers in a typical intermediate value: a CPU thread's should stay in its cache, and an
 # accelerator's should keep it busy.
-_THREAD_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**22
+_THREAD_CHUNK, _ACCELERATOR_CHUNK = 2**17, 2**22
 BATCH_CHUNK = 32
 # Numbers kept for the backward pass, which recomputes the rest.
 _KEPT = 2**23
@@ -85,10 +85,9 @@ class QuadratureTerm:
         outputs, room = self.outputs(sizes), _KEPT
         for samples, entities, known in chunks:
             kept = keep if room > 0 else ()
-            with torch.autocast(inputs[0].device.type, enabled=False):
-                results = self.program.run(
-                    [x[samples] for x in inputs], outputs + kept, entities, known
-                )
+            results = self.program.run(
+                [x[samples] for x in inputs], outputs + kept, entities, known
+            )
             for i, total in enumerate(targets):
                 _scatter(total[samples], results[2 * i], results[2 * i + 1], entities)
             for register, value in zip(kept, results[len(outputs) :], strict=True):

@@ -19,7 +19,7 @@ class SparseTerm:
 
     Attributes:
         inputs: For each input of the program, a field and the map from it to the points.
-        program: Elementwise operations.
+        program: Smooth elementwise operations, and sums over the points.
         outputs: Registers, each with the map whose transpose takes it to the test dofs.
         entities: The number of cells or facets.
     """

@@ -2,7 +2,7 @@
 
 Terms that are affine in the varying Functions (``splitting``) become matrices that DOLFINx
 assembles. The others are expanded (``integrand``) at quadrature points (``points``) into a scalar
-``graph``, whose derivatives (``adjoint``) make up the program of a ``term``. A polynomial of
+``graph``, whose derivatives (``adjoint``) make up the program of a ``term``. A smooth term of
 low order is quicker with its tables and geometry in sparse matrices (``folding``).
 """
 

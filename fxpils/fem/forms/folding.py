@@ -11,7 +11,10 @@ from fxpils.fem.forms.graph import Graph, Node, ancestry
 from fxpils.fem.forms.integration import Integrator
 
 # Those for which autograd's derivative is UFL's, and which are quick with the batch innermost.
-_POLYNOMIAL = ("add", "mul", "pow")
+_SMOOTH = ("constant", "contract", "add", "mul", "pow", "div", "sqrt", "exp", "log")
+
+# Past this, the matrices and the values at all points at once cost more memory than they are worth.
+_MOST_ENTRIES = 2**23
 
 
 def sparse_term(
@@ -23,9 +26,10 @@ def sparse_term(
     entities: int,
     budget: float,
 ) -> SparseTerm | None:
-    """The integral of ``root``, if it is a polynomial in linear functions of the fields.
+    """The integral of ``root``, if it is a smooth function of linear functions of the fields.
 
-    There is none if that takes more than ``budget`` matrix entries for each entity.
+    There is none if that takes more than ``budget`` matrix entries for each entity, or if the mesh
+    is large and the fields are needed at several points of each.
     """
     test, integrator = graph.inputs[-1], Integrator(graph, weights)
     gathers = _linear_nodes([root])
@@ -49,8 +53,11 @@ def sparse_term(
         for node, rows in [*((x, x.rows) for x in linear), *(p[:2] for p in products)]
         for gather in gathers[node]
     )
-    simple = all(x in gathers or x.operation in _POLYNOMIAL or x.number is not None for x in nodes)
+    pointwise = [node for node in nodes if node not in gathers]
+    simple = all(x.operation in _SMOOTH and not _has_entities(x) for x in pointwise)
     if entries > budget or not simple or any(x.value is not None for x in rests) or not rests:
+        return None
+    if entries * entities > _MOST_ENTRIES and any(node.rows > 1 for node in linear):
         return None
 
     def matrix(node: Node, rows: int) -> sp.csr_array:
@@ -63,13 +70,18 @@ def sparse_term(
             total += sp.csr_array((data, (i, j)), shape)
         return total
 
-    program, registers = emit(linear, rests)
+    program, registers = emit(linear, rests, fuse=False)
     return SparseTerm(
         [(names[_input(gathers[x]).index], SparseMap(matrix(x, x.rows))) for x in linear],
         program,
         [(registers[rest], SparseMap(matrix(x, rows))) for x, rows, rest in products],
         entities,
     )
+
+
+def _has_entities(node: Node) -> bool:
+    """Whether it is a table with values for each entity, which are slow to spread over a batch."""
+    return node.value is not None and node.value.shape[2] > 1
 
 
 def _factorize(graph: Graph, node: Node) -> tuple[Node, Node]:

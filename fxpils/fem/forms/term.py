@@ -19,6 +19,9 @@ from fxpils.fem.spaces import Coefficient, values_of
 _ENTRIES_PER_ROW = 1.5
 """How many sparse matrix entries take as long as one row of a program's values, at batch 8."""
 
+_GATHER_COST = 4
+"""How many rows of arithmetic take as long as a gathered one."""
+
 
 def quadrature_term(
     integrand: ufl.core.expr.Expr,
@@ -44,10 +47,15 @@ def quadrature_term(
         groups[atom.input, graph.array(atom.dofs[None])].append((atom.table, factor))
     integrator = Integrator(graph, weights)
     outputs = [(i, dofs, integrator.local_vector(pairs)) for (i, dofs), pairs in groups.items()]
-    program, registers = emit(graph.inputs, [node for _, *nodes in outputs for node in nodes])
+    results = [node for _, *nodes in outputs for node in nodes]
+    program, registers = emit(graph.inputs, results, fuse=True)
 
     forward = ancestry(local for i, _, local in outputs if i == len(names))
-    work = sum(_rows(node) for node in forward if node.value is None)
+    work = sum(
+        _rows(node) * (_GATHER_COST if node.operation == "gather" else 1)
+        for node in forward
+        if node.value is None
+    )
     sizes, entities = (
         [*(values_of(varying[name]).size for name in names), size],
         len(sides[0].cells),

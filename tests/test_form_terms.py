@@ -1,0 +1,137 @@
+"""The terms that a form is split into, their derivatives, precision and storage."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from dolfinx import fem, mesh
+from form_checks import (
+    assemble,
+    assert_close,
+    positional,
+    random_fields,
+    setting,
+)
+from sample_forms import (
+    conduction,
+    darcy,
+    functional,
+    heat_step,
+    interior_penalty,
+    math_functions,
+    reaction,
+    streamline_diffusion,
+)
+from ufl import ds, dx, exp, grad, inner
+
+from fxpils.discrete import quadrature
+from fxpils.discrete.form import MatrixTerm, ScaledTerm
+from fxpils.discrete.sparse import SparseTerm
+from fxpils.fem.forms import discretize, folding
+from fxpils.fem.spaces import values_of
+
+
+def test_affine_terms_become_matrices():
+    s = setting("interval", ("P", 2))
+    batched = discretize(heat_step(s), s.varying)
+    assert set(map(type, batched.terms)) == {MatrixTerm, ScaledTerm}
+
+
+def test_polynomials_of_low_order_become_sparse_terms():
+    s = setting("triangle", ("DG", 2))
+    assert list(map(type, discretize(conduction(s), s.varying).terms)) == [SparseTerm]
+
+
+def test_smooth_terms_become_sparse_unless_the_mesh_is_large(monkeypatch):
+    s = setting()
+    assert list(map(type, discretize(darcy(s), s.varying).terms)) == [SparseTerm]
+    monkeypatch.setattr(folding, "_MOST_ENTRIES", 100)
+    assert list(map(type, discretize(darcy(s), s.varying).terms)) == [quadrature.QuadratureTerm]
+
+
+@pytest.mark.parametrize("form", [heat_step, darcy, conduction, streamline_diffusion, functional])
+def test_first_and_second_derivatives_in_every_field(form):
+    s = setting("triangle", ("P", 2))
+    evaluate = positional(discretize(form(s), s.varying), s.varying)
+    point = tuple(x.requires_grad_() for x in random_fields(s.varying).values())
+    assert torch.autograd.gradcheck(evaluate, point, fast_mode=True)
+    assert torch.autograd.gradgradcheck(evaluate, point, fast_mode=True)
+
+
+@pytest.mark.parametrize("form", [darcy, reaction, conduction, interior_penalty, functional])
+@pytest.mark.parametrize("degree", [1, 2])
+def test_chunks_and_single_precision_change_nothing(form, degree, monkeypatch):
+    s = setting("triangle", ("DG", degree))
+    batched, fields = discretize(form(s), s.varying), random_fields(s.varying, batch=35)
+
+    def value_and_gradient(dtype):
+        cast = {name: x.to(dtype).requires_grad_() for name, x in fields.items()}
+        with torch.autocast("cpu"):  # A network's lower precision must not reach the form.
+            value = batched(cast)
+        assert value.dtype == dtype
+        return value.detach(), *torch.autograd.grad(value.square().sum(), cast["u"])
+
+    expected = value_and_gradient(torch.float64)
+    monkeypatch.setattr(quadrature, "_THREAD_CHUNK", 500)
+    monkeypatch.setattr(quadrature, "BATCH_CHUNK", 16)
+    monkeypatch.setattr(quadrature, "_KEPT", 2000)
+    for actual, reference in zip(value_and_gradient(torch.float32), expected, strict=True):
+        assert_close(actual, reference.numpy(), 1e-5)
+
+
+def test_a_small_domain_far_from_the_origin_keeps_its_digits():
+    s = setting("quadrilateral", ("Q", 1))
+    form, fields = exp(s.k) * inner(grad(s.u), grad(s.v)) * dx, random_fields(s.varying)
+    x = s.mesh.geometry.x
+    x[:] = np.round(x * 2**10) / 2**20  # So that the move below is exact.
+    expected = assemble(form, s.varying, fields)
+    x[:, :2] += 2**22
+    assert_close(discretize(form, s.varying)(fields), expected)
+
+
+def test_other_coefficients_are_frozen_and_left_alone():
+    s = setting()
+    fields = random_fields(s.varying, batch=1)
+    form = darcy(s) + s.c * s.u * s.v * dx
+    expected = assemble(form, s.varying, fields)
+    batched = discretize(form, {"u": s.u})
+    for name, coefficient in s.varying.items():
+        np.testing.assert_array_equal(values_of(coefficient), fields[name][0])
+        values_of(coefficient)[:] = 0
+    s.f.x.array[:] = 0
+    assert_close(batched({"u": fields["u"]}), expected)
+
+
+@pytest.mark.parametrize(
+    "boundary_term", [lambda s: s.u, lambda s: s.c * s.u, lambda s: s.u * s.k, lambda s: exp(s.u)]
+)
+def test_boundary_data_is_supported_on_the_boundary(boundary_term):
+    s = setting("triangle", ("P", 2))
+    batched = discretize(boundary_term(s) * s.v * ds + s.k**2 * s.v * dx, s.varying)
+    boundary = fem.locate_dofs_topological(s.V, 1, mesh.exterior_facet_indices(s.mesh.topology))
+    np.testing.assert_array_equal(batched.support("u"), np.sort(boundary))
+    np.testing.assert_array_equal(batched.support("k"), np.arange(s.k.x.array.size))
+    assert batched.support("b").size == 0
+
+
+def rebuild(data):
+    """A copy through the types that can be saved; any other fails."""
+    if dataclasses.is_dataclass(data):
+        return type(data)(*(rebuild(getattr(data, x.name)) for x in dataclasses.fields(data)))
+    if type(data) in (list, tuple):
+        return type(data)(map(rebuild, data))
+    if type(data) is dict:
+        assert all(type(key) is str for key in data)
+        return {key: rebuild(value) for key, value in data.items()}
+    assert type(data) in (str, int, float, np.ndarray, sp.csr_array)
+    return data
+
+
+def test_a_batched_form_is_plain_data():
+    s = setting("interval", ("P", 2))
+    form = heat_step(s) + conduction(s) + math_functions(s)
+    batched, fields = discretize(form, s.varying), random_fields(s.varying)
+    assert len(set(map(type, batched.terms))) == 4
+    assert torch.equal(rebuild(batched)(fields), batched(fields))
