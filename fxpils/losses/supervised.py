@@ -44,8 +44,11 @@ class SupervisedLoss(nn.Module):
         solution, inputs = self.problem.checked(solution, inputs)
         signature = self.problem.signature
         predicted = signature.stack(signature.gauge(signature.impose(solution, inputs)))
-        labels = [self._label(sample) for sample in batches.chunks(batches.on_host(inputs), 1)]
-        return half_square(predicted - torch.cat(labels).to(predicted), self._norm)
+        return half_square(predicted - self.labels(inputs).to(predicted), self._norm)
+
+    def labels(self, inputs: Fields) -> Tensor:
+        """The finite-element solutions, with all unknowns side by side."""
+        return torch.cat([self._label(x) for x in batches.chunks(batches.on_host(inputs), 1)])
 
     def _label(self, sample: Fields) -> Tensor:
         key = hashlib.sha256(torch.cat(list(sample.values()), dim=1).numpy().tobytes()).digest()
