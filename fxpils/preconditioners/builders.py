@@ -73,9 +73,8 @@ def _bridge(
     if not method.direct:
         matrix = matrix.copy()
         matrix.eliminate_zeros()
-    if method is GAMG and parts[0].nodes and parts[0].nodes.reference.shape[1] == 3:
-        # Coarse rows in 3D have so many small entries that one threshold would stall coarsening.
-        options["pc_gamg_threshold_scale"] = 0.3
+    if method is GAMG:
+        options |= _coarsening(parts)
     if method.geometric:
         transfers = grids.prolongations(parts, free)
         options |= grids.smoother_options(matrix, transfers) if method is GMG else {}
@@ -88,6 +87,15 @@ def _bridge(
             f"PETSc did not use the options {solver.unused_options}. Correct or remove them."
         )
     return PetscMap(solver, Inspector(matrix, stiffness))
+
+
+def _coarsening(parts: list[Part]) -> dict[str, float]:
+    """GAMG's options in 3D, where coarse matrices would outgrow the fine one several times."""
+    spaces = [part.nodes for part in parts if part.nodes]
+    if spaces[0].reference.shape[1] < 3:
+        return {}
+    linear = all(nodes.degree <= 1 for nodes in spaces)
+    return {"pc_gamg_threshold_scale": 0.3, "pc_gamg_aggressive_coarsening": int(linear)}
 
 
 def _blocks(blocks: list[tuple[np.ndarray, LinearMap]]) -> LinearMap:

@@ -7,7 +7,6 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from fxpils.discrete.linear import SparseMap
 from fxpils.errors import InputError
 
 Map = Callable[[Tensor], Tensor]
@@ -31,14 +30,21 @@ class Inspector:
 
     def __init__(self, matrix: sp.csr_array, stiffness: np.ndarray) -> None:
         self._noise = probes(4, len(stiffness))
+        # Each source of residuals is a matrix times a diagonal, which spares a copy of the matrix.
         self._sources = (
-            SparseMap(sp.diags_array(stiffness**0.5)),
-            SparseMap(matrix @ sp.diags_array(stiffness**-0.5)),
+            (sp.eye_array(len(stiffness)), stiffness**0.5),
+            (matrix, stiffness**-0.5),
         )
 
     def _responses(self, apply: Map, x: Tensor) -> list[Tensor]:
         """SᵀPS x for each source S. Its transpose is SᵀPᵀS."""
-        return [s.apply_transpose(apply(s.apply(x).contiguous())) for s in self._sources]
+        responses = []
+        for matrix, diagonal in self._sources:
+            residuals = torch.from_numpy((x.numpy() * diagonal) @ matrix.T).contiguous()
+            responses.append(
+                torch.from_numpy(apply(residuals).numpy(force=True) @ matrix * diagonal)
+            )
+        return responses
 
     def agree(self, first: Map, second: Map) -> bool:
         x = self._noise[:1]
