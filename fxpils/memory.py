@@ -8,6 +8,9 @@ import psutil
 
 from fxpils.errors import InputError
 
+LARGEST_FACTORISATION = {1: math.inf, 2: 2_000_000, 3: 150_000}
+"""By dimension, the most unknowns for which a direct solver is preferred to multigrid."""
+
 
 def available_bytes() -> int:
     """This rank's share of free memory, within a container's or a scheduler's cgroup limit."""
@@ -33,11 +36,12 @@ def require(needed: float, job: str, remedy: str) -> None:
 
 
 def problem_bytes(entries: int, dofs: int, dimension: int) -> float:
-    """The peak of setting up and solving, from the entries of all element matrices.
+    """The peak of all set-up before the first step, from the entries of all element matrices.
 
     The factors of a direct solver grow as nested dissection predicts. The constants are fitted to
-    the peak resident memory of Darcy, Stokes and elasticity problems of up to 100,000 unknowns.
+    the peak resident memory of Darcy, Stokes and elasticity problems, of up to a million unknowns
+    in 2D and 300,000 in 3D.
     """
-    factors = {1: 0.0, 2: 3 * math.log2(dofs + 1), 3: 1.5 * dofs ** (1 / 3)}[dimension]
-    fixed, assembly = (4e8, 10) if dimension == 3 else (1.5e8, 60)
-    return fixed + entries * (assembly + factors)
+    factors = {1: 0.0, 2: 3 * math.log2(dofs + 1), 3: 1.2 * dofs ** (1 / 3)}[dimension]
+    factors *= dofs <= LARGEST_FACTORISATION[dimension]
+    return 2e8 + 3500 * dofs + entries * (50 + factors)

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fxpils.discrete.linear import LinearMap
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
+from fxpils.memory import LARGEST_FACTORISATION
 from fxpils.preconditioners.builders import (
     Preconditioner,
     approximate_inverse,
@@ -29,7 +28,6 @@ Choice = str | Mapping[str, Any] | LinearMap
 WORST_CONTRACTION = 0.9
 WORST_SPREAD = 200.0
 WORST_AMPLIFICATION = 5.0
-LARGEST_FACTORISATION = {1: np.inf, 2: 2_000_000, 3: 150_000}
 
 
 def can_factorise(signature: Signature) -> bool:
