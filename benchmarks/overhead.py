@@ -2,8 +2,9 @@
 
 Three trainers of one network take turns at single steps on one batch held in memory: one
 against labels solved beforehand, one with the multigrid cycle replayed by torch, and one through
-the PETSc bridge. A step is all that the training loop does, the optimiser included. The times
-are medians, so they leave out the optimiser's occasional dearer steps, which all three share.
+the PETSc bridge. A step is all that the training loop does, the optimiser included. Each
+label-free step is set against the supervised step of its own round, so that drift cancels. The
+figures are medians, which leave out the optimiser's occasional dearer steps.
 Drawing a fresh batch, which only label-free training can afford, is timed on its own.
 The difference is that between the losses through the replay and through the bridge.
 """
@@ -12,11 +13,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import tyro
 
 import fxpils as fx
-from benchmarks.measure import print_table, side_by_side
+from benchmarks.measure import print_table, seconds
 from fxpils.losses.supervised import SupervisedLoss
 from fxpils.models.network import network_class
 from fxpils.problems.allen_cahn import allen_cahn
@@ -49,19 +51,22 @@ def compare(
     }
     labels = supervised.labels(inputs).to(trainers["supervised"].dtype)
     vars(supervised)["labels"] = lambda _: labels
+    runs: dict[str, Callable[[], Any]]
     runs = {name: partial(next, made.run()) for name, made in trainers.items()}
+    runs["drawing"] = partial(problem.sample, settings.batch)
     with tuned_for_steps():
-        times = side_by_side({**runs, "drawing": lambda: problem.sample(settings.batch)}, repeats)
+        rounds = np.array([[seconds(run) for run in runs.values()] for _ in range(1 + repeats)])
+    times = dict(zip(runs, rounds[1:].T, strict=True))
     assert not any(made.skipped for made in trainers.values())
     with torch.no_grad():
         solution = operator.unconstrained(inputs)
         replayed, bridged = (trainers[name].loss(solution, inputs) for name in ("replay", "bridge"))
     return {
         "Unknowns": problem.signature.size,
-        "Supervised, ms": 1e3 * times["supervised"],
-        "Replay, % more": 100 * (times["replay"] / times["supervised"] - 1),
-        "Bridge, % more": 100 * (times["bridge"] / times["supervised"] - 1),
-        "Drawing a batch, ms": 1e3 * times["drawing"],
+        "Supervised, ms": 1e3 * np.median(times["supervised"]),
+        "Replay, % more": 100 * np.median(times["replay"] / times["supervised"] - 1),
+        "Bridge, % more": 100 * np.median(times["bridge"] / times["supervised"] - 1),
+        "Drawing a batch, ms": 1e3 * np.median(times["drawing"]),
         "Difference": abs(float(replayed / bridged) - 1),
     }
 
