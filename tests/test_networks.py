@@ -16,6 +16,7 @@ from fxpils.models.fno import FNO, FourierLayer, FourierTransform
 from fxpils.models.gaot import GAOT
 from fxpils.models.neighbours import Neighbours, NeighbourSum
 from fxpils.models.network import network_class
+from fxpils.models.nodal import Pointwise
 from fxpils.models.transformer import PatchTransformer
 from fxpils.problems.paper import NETWORKS
 from fxpils.problems.poisson import poisson
@@ -57,7 +58,7 @@ def test_the_fourier_layer_agrees_with_the_fft(shape, modes):
     spectrum = torch.fft.rfftn(halved, period, axes)
     signed = [np.arange(modes) - modes // 2] * (len(shape) - 1)
     low = (slice(None), *map(torch.tensor, np.ix_(np.arange(modes // 2 + 1), *signed)))
-    weights = torch.complex(*layer.spectral.view(2, *transform.shape, 3, 3))
+    weights = torch.complex(*layer.spectral.view(*transform.shape, 2, 3, 3).unbind(-3))
     kept = torch.zeros_like(spectrum)
     kept[low] = torch.einsum("b...i,...io->b...o", spectrum[low], weights)
     expected = torch.fft.irfftn(kept, period, axes)[:, *map(slice, shape)]
@@ -94,6 +95,52 @@ def test_the_fno_puts_each_value_at_its_node():
     )
     torch.testing.assert_close(outputs["p"], inputs["f"])
     torch.testing.assert_close(outputs["u"][1], torch.tensor(2 * points[:, :2] - 1).float().ravel())
+
+
+@pytest.mark.parametrize("points", [(7,), (9, 5), (4, 3, 2)])
+def test_a_pointwise_layer_is_a_linear_one_to_second_derivatives(points):
+    torch.manual_seed(0)
+    layer, x = Pointwise(3, 5), torch.randn(2, *points, 3, requires_grad=True)
+
+    def derivatives(y):
+        leaves = [x, layer.weight, layer.bias]
+        first = torch.autograd.grad(y.sin().mean(), leaves, create_graph=True)
+        return y, first, torch.autograd.grad(sum(d.square().sum() for d in first), leaves)
+
+    torch.testing.assert_close(derivatives(layer(x)), derivatives(x @ layer.weight.T + layer.bias))
+
+
+def test_the_fno_under_autocast_is_near_that_in_double_precision():
+    torch.manual_seed(0)
+    network, f = FNO(square(13)), torch.randn(2, 13**2)
+
+    def output_and_gradient(f):
+        with torch.autocast("cpu", torch.bfloat16):  # It leaves float64 alone.
+            u = network.to(f)({"f": f})["u"]
+        gradients = torch.autograd.grad(u.square().sum(), [*network.parameters()])
+        return u, torch.cat([gradient.ravel() for gradient in gradients])
+
+    for low, high in zip(output_and_gradient(f), output_and_gradient(f.double()), strict=True):
+        assert low.dtype == torch.float32
+        assert 1e-4 < (low - high).norm() / high.norm() < 0.03
+
+
+def test_the_fno_gives_the_same_in_chunks(monkeypatch):
+    torch.manual_seed(0)
+    network, inputs = FNO(square(13)), {"f": torch.randn(5, 13**2)}
+    whole = network(inputs)
+    monkeypatch.setattr("fxpils.models.fno.VALUES_AT_ONCE", 2 * 13**2 * 16)
+    torch.testing.assert_close(network(inputs), whole)
+
+
+def test_an_exported_fno_predicts_the_same(tmp_path):
+    problem = square(13)
+    operator = fx.Operator(FNO(problem, depth=1), problem.signature, problem.scales)
+    operator.export(tmp_path / "fno.pt2")
+    program = torch.export.load(tmp_path / "fno.pt2").module()
+    for count in (1, 5):
+        inputs = {"f": problem.sample(count, seed=0)["f"].float()}
+        torch.testing.assert_close(program(inputs), operator(inputs))
 
 
 def test_neighbourhood_statistics():

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from fxpils.discrete.fields import Fields
@@ -14,9 +15,10 @@ from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
 from fxpils.models.coding import in_unit_box
 from fxpils.models.network import Network, signature_of
-from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, mlp, nodes_of
+from fxpils.models.nodal import NodalInputs, Pointwise, check_sizes, finest_part, mlp, nodes_of
 
 MODES = {1: 32, 2: 16, 3: 8}
+VALUES_AT_ONCE = 2_200_000  # In a layer's output, so that the next finds it in the CPU's cache.
 
 
 class FourierTransform:
@@ -25,43 +27,48 @@ class FourierTransform:
     The coefficients are integrals by the trapezoidal rule, with zero in the padding, so any
     grid gives nearly the same ones. The values are real: the first axis has no negative modes.
 
+    Complex numbers are pairs of reals, on an axis between those that are transformed and those
+    that are not yet. So each product is real, and none needs its operands rearranged.
+
     Attributes:
         shape: The number of modes along each axis.
     """
 
     def __init__(self, ticks: list[np.ndarray], modes: int, padding: float) -> None:
         self._analysis, self._synthesis = [], []
+        self.shape = (modes // 2 + 1, *[modes] * (len(ticks) - 1))
         for axis, x in enumerate(ticks):
             x = (x - x[0]) / np.ptp(x) / (1 + padding)
-            k = np.arange(modes) - modes // 2 if axis else np.arange(modes // 2 + 1)
+            k = np.arange(self.shape[axis]) - (modes // 2 if axis else 0)
             resolved = 2 * np.abs(k) * np.diff(x).max() < 1 - 1e-9  # The others would alias.
             angles = 2 * np.pi * np.outer(k, x)
-            waves = np.stack([np.cos(angles), -np.sin(angles)]) * resolved[:, None]
-            self._analysis.append(Table(waves * np.convolve(np.diff(x), [0.5, 0.5])))
-            copies = np.where((k > 0) & (axis == 0), 2.0, 1.0)
-            self._synthesis.append(Table(waves.swapaxes(1, 2) * copies))
-        self.shape = tuple(table.values.shape[1] for table in self._analysis)
+            cos, sin = np.stack([np.cos(angles), np.sin(angles)]) * resolved[:, None]
+            rotations = np.array([[cos, sin], [-sin, cos]] if axis else [[cos], [-sin]])
+            waves = rotations.transpose(2, 0, 1, 3)  # Mode, its part, the value's part, node.
+            weights = np.convolve(np.diff(x), [0.5, 0.5])
+            copies = np.where((k > 0) & (axis == 0), 2.0, 1.0).repeat(2)
+            self._analysis.append(Table((waves * weights).reshape(len(copies), -1)))
+            self._synthesis.append(Table(waves.reshape(len(copies), -1).T.copy() * copies))
+        self._grid = [len(x) for x in ticks]
 
     def forward(self, x: Tensor) -> Tensor:
-        """From real ``(batch, *grid, channels)`` to complex ``(batch, *shape, channels)``."""
-        first, *others = (table.like(x) for table in self._analysis)
-        spectrum = torch.complex(*_along(1, first.flatten(0, 1), x).chunk(2, dim=1))
-        for axis, waves in enumerate(others, 2):
-            spectrum = _along(axis, torch.complex(*waves), spectrum)
-        return spectrum
+        """From ``(batch, *grid, channels)`` to ``(batch, modes, 2, channels)``."""
+        channels = x.shape[-1]
+        for axis, table in enumerate(self._analysis):
+            x = _product(table.like(x), x, math.prod(self._grid[axis + 1 :]) * channels)
+        return x.view(-1, math.prod(self.shape), 2, channels)
 
-    def inverse(self, spectrum: Tensor) -> Tensor:
-        first, *others = (table.like(spectrum.real) for table in self._synthesis)
-        for axis, (real, imaginary) in enumerate(others, 2):
-            spectrum = _along(axis, torch.complex(real, -imaginary), spectrum)
-        return _along(1, torch.cat([*first], 1), torch.cat([spectrum.real, spectrum.imag], 1))
+    def inverse(self, x: Tensor) -> Tensor:
+        channels = x.shape[-1]
+        for axis, table in reversed(list(enumerate(self._synthesis))):
+            x = _product(table.like(x), x, math.prod(self._grid[axis + 1 :]) * channels)
+        return x.view(-1, *self._grid, channels)
 
 
-def _along(axis: int, matrix: Tensor, x: Tensor) -> Tensor:
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    columns = x.reshape(-1, x.shape[axis], math.prod(after))
-    product = torch.bmm(matrix.expand(columns.shape[0], -1, -1), columns)
-    return product.view(*before, len(matrix), *after)
+def _product(matrix: Tensor, x: Tensor, columns: int) -> Tensor:
+    """``matrix`` times each of the matrices with that many columns that make up ``x``."""
+    stack = x.reshape(-1, matrix.shape[1], columns)
+    return torch.bmm(matrix.expand(stack.shape[0], -1, -1), stack)
 
 
 class FourierLayer(nn.Module):
@@ -71,18 +78,21 @@ class FourierLayer(nn.Module):
         super().__init__()
         self._transform = transform
         # Real and two-dimensional, so that an optimiser sees a layer of this width.
-        rows = 2 * math.prod(transform.shape) * width
+        rows = math.prod(transform.shape) * 2 * width
         self.spectral = nn.Parameter(torch.randn(rows, width) * 0.3 / math.sqrt(width))
-        self.local, self.mix = nn.Linear(width, width), nn.Linear(width, width)
+        self.local, self.mix = Pointwise(width, width), Pointwise(width, width)
 
     def convolve(self, x: Tensor) -> Tensor:
-        spectrum, width = self._transform.forward(x), x.shape[-1]
-        weights = torch.complex(*self.spectral.view(2, -1, width, width))
-        mixed = torch.bmm(spectrum.flatten(1, -2).transpose(0, 1).contiguous(), weights)
-        return self._transform.inverse(mixed.transpose(0, 1).reshape(spectrum.shape))
+        width = x.shape[-1]
+        real, imaginary = self._transform.forward(x).transpose(0, 1).unbind(2)
+        # Each mode's weights are a real part above an imaginary one.
+        rows = torch.cat([real, -imaginary, imaginary, real], dim=2)
+        weights = self.spectral.view(-1, 2 * width, width)
+        mixed = torch.bmm(rows.view(len(weights), -1, 2 * width), weights)
+        return self._transform.inverse(mixed.view(len(weights), -1, 2, width).transpose(0, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.mix(functional.gelu(self.convolve(x) + self.local(x)))
+        return x + self.mix(functional.silu(self.convolve(x) + self.local(x)))
 
 
 class FNO(Network):
@@ -126,12 +136,18 @@ class FNO(Network):
         self.lift = nn.Linear(self._inputs.channels, width, bias=False)
         self.position = mlp([len(grid.ticks), width, width])
         self.layers = nn.Sequential(*(FourierLayer(transform, width) for _ in range(depth)))
-        self.project = mlp([width, width, sum(self._components)])
+        self.project = nn.Sequential(
+            Pointwise(width, width), nn.SiLU(), nn.Linear(width, sum(self._components))
+        )
 
     def forward(self, inputs: Fields) -> Fields:
-        x = self.lift(self._inputs(self.stacked_inputs(inputs)))
-        x = self.project(self.layers(x + self.position(self._positions.like(x))))
-        blocks = x.flatten(1, -2).permute(1, 2, 0).split(self._components, dim=1)
+        values = self._inputs(self.stacked_inputs(inputs))
+        position = self.position(self._positions.like(values))
+        count = max(1, VALUES_AT_ONCE // position.numel())
+        # An exported program takes any batch size, so it cannot count chunks.
+        chunks = values.split(count) if values.is_cpu and not is_compiling() else [values]
+        x = torch.cat([self.project(self.layers(self.lift(chunk) + position)) for chunk in chunks])
+        blocks = x.to(values).flatten(1, -2).permute(1, 2, 0).split(self._components, dim=1)
         return self.unknowns(
             [
                 to_part(block.flatten(1).T).T.reshape(-1, x.shape[0])
