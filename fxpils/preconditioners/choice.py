@@ -1,6 +1,7 @@
 """Which preconditioner a Jacobian gets."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from fxpils.preconditioners.builders import (
     multipliers,
     users_inverse,
 )
-from fxpils.preconditioners.methods import GAMG, LU, Method, select_method
+from fxpils.preconditioners.methods import GAMG, LIGHT_GAMG, LU, Method, select_method
 from fxpils.preconditioners.spectrum import amplification
 from fxpils.preconditioners.system import System
 
@@ -28,6 +29,8 @@ Choice = str | Mapping[str, Any] | LinearMap
 WORST_CONTRACTION = 0.9
 WORST_SPREAD = 200.0
 WORST_AMPLIFICATION = 5.0
+# A steady problem learns as fast with any cycle that contracts this well.
+LIGHT_CONTRACTION = 0.65
 
 
 def can_factorise(signature: Signature) -> bool:
@@ -51,6 +54,8 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
     symmetric = symmetric and system.row_factors is not None
     if choice != "auto":
         return _build(system, select_method(choice), symmetric, schur_weight)
+    if symmetric and (light := _light_cycle(system, schur_weight)):
+        return light
     affordable = can_factorise(system.signature)
     if symmetric or not affordable:
         try:
@@ -64,6 +69,21 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
             if good or (cycle.contraction < 1 and not affordable):
                 return cycle
     return _build(system, LU, symmetric, schur_weight)
+
+
+def _light_cycle(system: System, schur_weight: float) -> Preconditioner | None:
+    """The cheaper cycle, if it is good enough.
+
+    Roll-outs learn more slowly with it, and in 3D faster coarsening saves more.
+    """
+    signature = system.signature
+    uncoupled = multipliers(system) or all(part.components == 1 for part in system.parts)
+    if uncoupled and signature.mesh.reference.shape[1] < 3 and not signature.feedback:
+        with suppress(InputError):
+            cycle = _build(system, LIGHT_GAMG, True, schur_weight)
+            good = cycle.contraction < LIGHT_CONTRACTION and cycle.spread < WORST_SPREAD
+            return cycle if good and not cycle.locks else None
+    return None
 
 
 def _from_surrogate(system: System, built: Preconditioner) -> Preconditioner:

@@ -30,6 +30,16 @@ GAMG = Method(
     "GAMG V-cycle",
     {"pc_type": "gamg", "pc_gamg_threshold": 0.05, "pc_gamg_aggressive_coarsening": 0},
 )
+# Half the work: one smoothing step, damped for the upper four fifths of the spectrum.
+LIGHT_GAMG = Method(
+    "GAMG V-cycle",
+    {
+        **GAMG.options,
+        "pc_gamg_threshold_scale": 0.3,
+        "mg_levels_ksp_max_it": 1,
+        "mg_levels_ksp_chebyshev_esteig": "0,0.2,0,1.1",
+    },
+)
 HYPRE = Method(
     "BoomerAMG V-cycle",
     {"pc_type": "hypre", "pc_hypre_type": "boomeramg"},
