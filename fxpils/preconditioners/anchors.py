@@ -69,7 +69,7 @@ def find_anchors(
         effect = np.mean(
             [sp.linalg.norm(balanced(j - typical.jacobian, typical.stiffness)) for j in moved]
         )
-        dofs = np.random.default_rng(0).permutation(signature.support[name])[:PROBED_DOFS]
+        dofs = _probed_dofs(signature, name)
         values = inputs[name][:, dofs].numpy()
         if is_logarithmic(signature.inputs[name], scales):
             logarithmic.append(name)
@@ -82,3 +82,13 @@ def find_anchors(
     centres, distance = kmeans(coordinates, count, iter=4, rng=np.random.default_rng(0))
     anchors.centres = Table(centres)
     return anchors if distance < 0.6 * np.linalg.norm(coordinates, axis=1).mean() else None
+
+
+def _probed_dofs(signature: Signature, name: str) -> np.ndarray:
+    """Dofs drawn by volume. Where a mesh is graded most dofs crowd together, and all agree."""
+    volumes, support = np.zeros(signature.inputs[name].size), signature.support[name]
+    for part in signature.inputs[name].parts:
+        volumes[part.dofs] = part.mass.diagonal()[:, None]
+    chances = volumes[support] / volumes[support].sum()
+    count = min(len(support), PROBED_DOFS)
+    return np.random.default_rng(0).choice(support, count, replace=False, p=chances)
