@@ -60,6 +60,19 @@ def test_an_operator_trained_on_a_coarse_mesh_works_on_a_fine_one():
     assert operator.metrics["test_error"]["u"] < 0.08 and errors.mean() < 0.12
 
 
+def test_predictions_follow_every_change_of_the_weights():
+    problem = scalar(8, 8)
+    network, inputs = fx.LatticeNet(problem), problem.sample(2, seed=0)
+    for change in (lambda: None, lambda: [p.data.add_(0.01) for p in network.parameters()]):
+        change()
+        with torch.no_grad():
+            remembered = network(inputs)
+        torch.testing.assert_close(remembered, network(inputs))
+    with torch.no_grad():
+        widened = network.double()({name: x.double() for name, x in inputs.items()})
+    torch.testing.assert_close(widened["u"].float(), remembered["u"], atol=1e-4, rtol=1e-4)
+
+
 def test_a_thin_domain_gets_a_long_lattice():
     shape = fx.LatticeNet(scalar(400, 4, size=(100.0, 1.0))).settings["shape"]
     assert shape[1] == 4 and shape[0] >= 128

@@ -95,7 +95,7 @@ def aligned(fields: Fields) -> Fields:
 
 def check_finite(fields: Fields) -> None:
     for name, values in fields.items():
-        finite = values.isfinite().all(dim=1)
-        if not finite.all():
+        # The sum is quicker, and finite unless a value is not or it overflows.
+        if not values.sum().isfinite() and not (finite := values.isfinite().all(dim=1)).all():
             sample = int(finite.logical_not().nonzero()[0])
             raise InputError(f"'{name}' is NaN or infinite in sample {sample}; pass finite values.")

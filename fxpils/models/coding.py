@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor, nn
 
-from fxpils.discrete.fields import Nodes, Part
+from fxpils.discrete.fields import Nodes, Part, nodes_of
 from fxpils.discrete.lattice import Lattice
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.discrete.signature import Signature
@@ -93,6 +93,38 @@ class Encoder(nn.Module):
         return channels, constants
 
 
+class Geometry(nn.Module):
+    """A small network from each node's features to its factors and offsets.
+
+    They depend on no input, so predictions reuse them for as long as the weights stay the same.
+    """
+
+    def __init__(self, features: np.ndarray, rank: int, components: int) -> None:
+        super().__init__()
+        self._features, self._sizes = Table(features), [rank, components]
+        self._remembered: tuple[Tensor, Tensor] | None = None
+        width = 2 * rank
+        last = nn.Linear(width, rank + components)
+        with torch.no_grad():
+            last.weight *= 0.3
+            last.bias[:rank] = 1
+        self.layers = nn.Sequential(
+            nn.Linear(features.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last
+        )
+
+    def forward(self, like: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return self.layers(self._features.like(like)).split(self._sizes, dim=1)
+        weights = nn.utils.parameters_to_vector(self.parameters())
+        if self._remembered is None or not _identical(weights, self._remembered[0]):
+            self._remembered = weights, self.layers(self._features.like(like))
+        return self._remembered[1].split(self._sizes, dim=1)
+
+
+def _identical(x: Tensor, y: Tensor) -> bool:
+    return (x.dtype, x.device) == (y.dtype, y.device) and torch.equal(x, y)
+
+
 class Decoder(nn.Module):
     """One part's nodal values: smooth functions on the lattice, times functions of the geometry.
 
@@ -105,39 +137,35 @@ class Decoder(nn.Module):
         self, signature: Signature, part: Part, lattice: Lattice, width: int, rank: int
     ) -> None:
         super().__init__()
-        assert part.nodes is not None
-        points = part.nodes.points
+        points = nodes_of(part).points
         angles = np.pi * np.kron(in_unit_box(signature.mesh, points), [1, 2, 4]).astype(np.float32)
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
-        self._features, self._spline = Table(features), SparseMap(lattice.spline(points))
+        self._spline = SparseMap(lattice.spline(points))
         local = [
-            source.nodes.interpolation(part.nodes) @ component
+            source.nodes.interpolation(nodes_of(part)) @ component
             for source, components in input_channels(signature)
             for component in components
             if source.nodes
         ]
-        self._local, self._sizes = interleaved(local, len(points)), [rank, part.components]
+        self._local = interleaved(local, 1)
         self.head = nn.Linear(width, rank)
         self.local = nn.Parameter(0.15 * torch.randn(len(local), rank)) if local else None
-        last = nn.Linear(width, sum(self._sizes))
-        with torch.no_grad():
-            last.weight *= 0.3
-            last.bias[:rank] = 1
-        self.geometry = nn.Sequential(
-            nn.Linear(features.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last
-        )
+        self.geometry = Geometry(features, rank, part.components)
         self.linear = nn.Linear(rank, part.components, bias=False)
         self.saturating = nn.Linear(rank, part.components, bias=False)
 
     def forward(self, channels: Tensor, stacked: Tensor) -> Tensor:
         """``(nodes × components, batch)``, from ``(points, batch, width)`` and the inputs."""
         points, batch = channels.shape[:2]
-        factors, offset = self.geometry(self._features.like(channels)).split(self._sizes, dim=1)
-        nodes = len(factors)
-        terms = self._spline(self.head(channels).view(points, -1).T).T.view(nodes, batch, -1)
+        factors, offset = self.geometry(channels)
+        nodes, rank = factors.shape
+        terms = self._spline(self.head(channels).view(points, -1).T).T.view(-1, rank)
         if self._local and self.local is not None:
-            inputs = self._local(stacked).T.view(nodes, -1, batch).transpose(1, 2).contiguous()
-            terms = terms + inputs @ self.local
-        terms = terms * factors[:, None]
-        values = self.linear(terms) + self.saturating(torch.tanh(3 * terms))
-        return (values.transpose(1, 2).contiguous() + offset[:, :, None]).flatten(0, 1)
+            inputs = self._local(stacked).T.view(len(self.local), -1)
+            terms = torch.addmm(terms, inputs.T, self.local)
+        # tanh(3t) is written as 2 sigmoid(6t) - 1, which is ten times as fast on some processors.
+        terms = (terms.view(nodes, batch, rank) * (6 * factors[:, None])).view(-1, rank).T
+        linear, saturating = self.linear.weight, self.saturating.weight
+        values = torch.addmm(linear @ terms, saturating, terms.sigmoid(), beta=1 / 6, alpha=2)
+        values = values.view(-1, nodes, batch).transpose(0, 1).contiguous()
+        return (values + (offset - saturating.sum(dim=1))[:, :, None]).flatten(0, 1)

@@ -11,6 +11,7 @@ from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 from fxpils.models.coding import Decoder, Encoder, covering, extents
 from fxpils.models.network import Network, signature_of
+from fxpils.models.nodal import check_sizes
 from fxpils.models.unet import COARSEST, UNet
 
 LATTICE_POINTS = {1: 64, 2: 576, 3: 640}
@@ -25,12 +26,12 @@ class LatticeNet(Network):
         shape: The lattice's points along each axis, each 3, 4 or 5 times a power of two. By
             default they follow the proportions of the mesh's bounding box.
         width: The number of channels.
-        depth: The number of blocks before and after each coarser level.
+        depth: The number of blocks in a row.
         rank: The number of products that make up an unknown at a node.
     """
 
     name = "lattice"
-    rate = 2.5e-2
+    rate = 2e-2
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class LatticeNet(Network):
                 f"The lattice's shape is {shape}. Give one size for each axis of the mesh, from "
                 f"{', '.join(map(str, _SIDES[:12]))}, ..."
             )
+        check_sizes(width=width, depth=depth, rank=rank)
         super().__init__(signature, shape=shape, width=width, depth=depth, rank=rank)
         lattice = covering(signature.mesh, shape)
         self.encoder = Encoder(signature, lattice, width)

@@ -20,7 +20,8 @@ from fxpils.models.matching import as_fields
 from fxpils.models.network import Network, signature_of
 from fxpils.models.ranges import warn_outside_range
 
-DOFS_AT_ONCE = 300_000
+DOFS_AT_ONCE = 500_000
+SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
 
 
 class Operator(nn.Module):
@@ -60,8 +61,9 @@ class Operator(nn.Module):
 
     def predict_in_chunks(self, inputs: Fields) -> Fields:
         """``predict`` on a batch of any size, in bounded memory."""
-        count = batches.batch_size(inputs)
+        count, like = batches.batch_size(inputs), next(iter(inputs.values()))
         size = max(1, DOFS_AT_ONCE // max(self.signature.size, 4096))
+        size = min(size, SAMPLES_AT_ONCE) if like.is_cpu else size
         wanted = self.training or any(values.requires_grad for values in inputs.values())
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
             if count > size and torch.is_grad_enabled():
@@ -71,7 +73,6 @@ class Operator(nn.Module):
                     checkpoint(self.predict, dict(zip(inputs, c, strict=True)), use_reentrant=False)
                     for c in chunks
                 )
-            like = next(iter(inputs.values()))
             solution = {
                 n: like.new_empty(count, u.size) for n, u in self.signature.unknowns.items()
             }

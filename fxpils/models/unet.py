@@ -10,6 +10,8 @@ from torch.nn import functional
 COARSEST = 5
 """An axis is halved until it has at most this many points."""
 LARGEST_GATE = 4
+POSITION_GAIN = 2
+"""Gates learn where they are this much faster than their other weights."""
 
 _CONVOLUTIONS: dict[int, Any] = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TRANSPOSED: dict[int, Any] = {
@@ -29,45 +31,56 @@ def _convolve(x: Tensor, weight: Tensor, transposed: bool = False, **options: An
 
 
 class GatedBlock(nn.Module):
-    """A stencil whose strength depends on the state, the position and the sample's constants.
+    """A stencil on channels weighted by the state, the position and the sample's constants.
 
-    That is the shape of a variable coefficient times a derivative, and with steady gates the
-    block is linear, as many problems are in their sources.
+    That is the shape of the divergence of a coefficient times a field, and with steady gates
+    the block is linear, as many problems are in their sources.
     """
 
     def __init__(self, shape: tuple[int, ...], width: int, conditioned: bool) -> None:
         super().__init__()
-        self.stencil = _weight(width, *[3] * len(shape), width)
-        self.gate = _weight(width, width, gain=0.5)
-        self.position = nn.Parameter(torch.ones(1, *shape, width))
-        self.condition = _weight(width, width) if conditioned else None
-        self.mix = _weight(width, width, gain=0.3)
+        self.stencil = _weight(width, *[3] * len(shape), width, gain=0.3)
+        self.gate = _weight(width, *[1] * len(shape), width, gain=0.5)
+        self.position = nn.Parameter(torch.full((1, *shape, width), 1 / POSITION_GAIN))
+        if conditioned:
+            self.shift, self.strength = _weight(width, width), _weight(width, width)
 
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
-        gate = functional.linear(x, self.gate) + self.position
-        if self.condition is not None and context is not None:
-            gate = gate + functional.linear(context, self.condition)
+        position = POSITION_GAIN * self.position
+        if context is not None:
+            position = position + functional.linear(context, self.shift)
         # Gates that grew with the state without bound would let a stack of blocks explode.
-        gate = functional.silu(functional.hardtanh(gate, -20, LARGEST_GATE))
-        return x + functional.linear(_convolve(x, self.stencil, padding=1) * gate, self.mix)
+        gate = functional.hardtanh(_convolve(x, self.gate) + position, -20, LARGEST_GATE)
+        change = _convolve(x * functional.silu(gate), self.stencil, padding=1)
+        if context is not None:  # A constant can then choose among derivatives, as a velocity does.
+            return torch.addcmul(x, change, 1 + functional.linear(context, self.strength))
+        return x + change
 
 
 class UNet(nn.Module):
-    """``depth`` blocks, a correction from a lattice half as fine, and ``depth`` more."""
+    """``depth`` blocks, a correction from a lattice half as fine, and ``depth`` more.
 
-    def __init__(self, shape: tuple[int, ...], width: int, depth: int, conditioned: bool) -> None:
+    The finest lattice, where a block costs most, goes without the first ones.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], width: int, depth: int, conditioned: bool, finest: bool = True
+    ) -> None:
         super().__init__()
+
+        def blocks(wanted: bool) -> nn.ModuleList:
+            count = depth if wanted else 0
+            return nn.ModuleList(GatedBlock(shape, width, conditioned) for _ in range(count))
+
         self.stride = [2 if size > COARSEST else 1 for size in shape]
         coarse = tuple(size // step for size, step in zip(shape, self.stride, strict=True))
-        self.coarse = UNet(coarse, width, depth, conditioned) if coarse != shape else None
-        self.before = nn.ModuleList(GatedBlock(shape, width, conditioned) for _ in range(depth))
-        self.after = nn.ModuleList()
+        self.coarse = UNet(coarse, width, depth, conditioned, False) if coarse != shape else None
+        self.before, self.after = blocks(bool(self.coarse) and not finest), blocks(True)
         if self.coarse:
             self.restriction = _weight(width, *self.stride, width)
             self.prolongation = _weight(
                 width, *self.stride, width, gain=math.prod(self.stride) ** 0.5
             )
-            self.after.extend(GatedBlock(shape, width, conditioned) for _ in range(depth))
 
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
         for block in self.before:

@@ -32,7 +32,7 @@ class Soap(torch.optim.Optimizer):
         self,
         parameters: Iterable[Tensor],
         lr: float,
-        betas: tuple[float, float] = (0.9, 0.97),
+        betas: tuple[float, float] = (0.85, 0.95),
         interval: int = 20,
     ) -> None:
         stacks = defaultdict(list)
