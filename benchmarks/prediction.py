@@ -8,7 +8,6 @@ the time that a query saves.
 """
 
 import os
-import runpy
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,28 +19,14 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import in_new_process, print_table, side_by_side
+from benchmarks.problems import RUNS, from_script, trained
 from benchmarks.solvers import Solver, candidates
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
-RUNS = Path("runs/benchmarks")
 TOLERANCES = [0.04 * 2 ** (-step / 2) for step in range(30)]
 
 Method = Callable[[Fields], Fields]
-
-
-def make_problem(name: str, **keywords: Any) -> fx.Problem:
-    return runpy.run_path(str(SCRIPTS / f"{name}.py"))[name](**keywords)
-
-
-def trained(folders: dict[str, Path | None]) -> dict[str, Path]:
-    """The folders that are given, after a default run in each one that holds no operator."""
-    given = {name: folder for name, folder in folders.items() if folder}
-    for name, folder in given.items():
-        if not (folder / "operator.h5").exists():
-            fx.train(make_problem(name), out=folder, quiet=True)
-    return given
 
 
 def error(problem: fx.Problem, solution: Fields, exact: Fields) -> float:
@@ -103,7 +88,7 @@ def compare(
 
 def measure(name: str, folder: Path, *options: Any) -> list[dict[str, Any]]:
     with warnings.catch_warnings(action="ignore", category=fx.RangeWarning):
-        rows = compare(make_problem(name), fx.load(folder), *options)
+        rows = compare(from_script(name), fx.load(folder), *options)
         return [{"Problem": name, **row} for row in rows]
 
 

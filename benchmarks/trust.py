@@ -15,7 +15,7 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import print_table
-from benchmarks.prediction import RUNS, make_problem, trained
+from benchmarks.problems import RUNS, from_script, trained
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 
@@ -71,11 +71,11 @@ def measure(problem: fx.Problem, operator: fx.Operator, inputs: Fields) -> dict[
 
 
 def inside_and_outside(name: str, folder: Path, samples: int) -> Iterator[dict[str, Any]]:
-    problem, (keywords, factors) = make_problem(name), OUTSIDE[name]
+    problem, (keywords, factors) = from_script(name), OUTSIDE[name]
     operator = fx.load(folder).on(problem)
     usual = problem.sample(samples, seed=1)
     yield {"Problem": name, "Inputs": "as in training", **measure(problem, operator, usual)}
-    drawn = make_problem(name, **keywords).sample(samples, seed=2)
+    drawn = from_script(name, **keywords).sample(samples, seed=2)
     unusual = {n: factors.get(n, 1) * values for n, values in drawn.items()}
     changes = [f"{n} = {v}" for n, v in keywords.items()]
     changes += [f"{n} times {factor:g}" for n, factor in factors.items()]

@@ -17,7 +17,7 @@ def quick_set_up(monkeypatch):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_every_candidate_converges_to_the_solution(name):
-    problem = prediction.make_problem(name, **SMALL[name])
+    problem = prediction.from_script(name, **SMALL[name])
     exact = problem.solve(inputs := problem.sample(4, seed=0, dtype=torch.float64))
     errors = [
         prediction.error(problem, solver(inputs, 1e-7), exact)
@@ -28,7 +28,7 @@ def test_every_candidate_converges_to_the_solution(name):
 
 @pytest.mark.filterwarnings("ignore:The input")
 def test_the_reported_solves_have_the_accuracy_asked_for():
-    problem = prediction.make_problem("darcy", **SMALL["darcy"])
+    problem = prediction.from_script("darcy", **SMALL["darcy"])
     operator = untrained(problem)
     operator.metrics = {"train_seconds": 1.0, "cores": 1}
     rows = list(prediction.compare(problem, operator, batch=4, checked=2, accuracy=1e-3, repeats=1))

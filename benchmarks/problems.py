@@ -1,0 +1,23 @@
+"""The problems of scripts/, and where their trained operators are kept."""
+
+import runpy
+from pathlib import Path
+from typing import Any
+
+import fxpils as fx
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+RUNS = Path("runs/benchmarks")
+
+
+def from_script(name: str, **keywords: Any) -> fx.Problem:
+    return runpy.run_path(str(SCRIPTS / f"{name}.py"))[name](**keywords)
+
+
+def trained(folders: dict[str, Path | None]) -> dict[str, Path]:
+    """The folders that are given, after a default run in each one that holds no operator."""
+    given = {name: folder for name, folder in folders.items() if folder}
+    for name, folder in given.items():
+        if not (folder / "operator.h5").exists():
+            fx.train(from_script(name), out=folder, quiet=True)
+    return given
