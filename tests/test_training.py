@@ -13,7 +13,7 @@ from torch import nn
 
 import fxpils as fx
 from fxpils.discrete import batches
-from fxpils.training.ranks import Ranks
+from fxpils.ranks import Ranks
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxpils.discrete.fields import nodes_of
 from fxpils.discrete.linear import Table
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
-from fxpils.models.nodal import nodes_of
 
 
 class Jet(NamedTuple):

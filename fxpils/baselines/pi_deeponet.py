@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from fxpils.baselines.derivatives import basis_derivatives
 from fxpils.baselines.equation import Equation, Jet, input_dofs
-from fxpils.discrete.fields import Fields
+from fxpils.discrete.fields import Fields, nodes_of
 from fxpils.discrete.linear import Table
 from fxpils.discrete.scales import Scaling
 from fxpils.models.deeponet import DeepONet
-from fxpils.models.nodal import nodes_of
 
 
 class CollocationLoss(nn.Module):

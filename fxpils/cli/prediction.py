@@ -10,12 +10,11 @@ import numpy as np
 
 from fxpils import memory
 from fxpils.discrete import batches
-from fxpils.discrete.fields import Layout, Part
+from fxpils.discrete.fields import Layout, Part, nodes_of
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 from fxpils.models.files import locate
 from fxpils.models.matching import as_fields, match
-from fxpils.models.nodal import nodes_of
 from fxpils.models.operator import load
 from fxpils.output.xdmf import write_xdmf
 from fxpils.paths import has_hdf5_suffix, replacing, require_file

@@ -87,6 +87,12 @@ class Part:
         return sp.csr_array((blocks.data, (dofs[blocks.row], dofs[blocks.col])), (size, size))
 
 
+def nodes_of(part: Part) -> Nodes:
+    """The nodes of a part that is known to be no ``Constant``."""
+    assert part.nodes is not None
+    return part.nodes
+
+
 @dataclass(eq=False)
 class Layout:
     """The parts of one field."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxpils.discrete.fields import Part
+from fxpils.discrete.fields import Part, nodes_of
 from fxpils.errors import InputError
 
 
@@ -23,9 +23,8 @@ class Grid:
 
 def grid_of(part: Part, user: str, remedy: str) -> Grid:
     """The grid of a part's nodes, or an error that tells who needs one and what to do."""
-    assert part.nodes is not None
     ticks, places = [], []
-    for x in part.nodes.points.T:
+    for x in nodes_of(part).points.T:
         distinct = np.unique(x)
         gaps = np.diff(distinct) > 1e-9 * np.ptp(x) + 1e-14 * np.abs(x).max()
         ticks.append(distinct[np.append(True, gaps)])

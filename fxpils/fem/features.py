@@ -11,15 +11,13 @@ import ufl
 from dolfinx import fem, mesh
 
 from fxpils.discrete.constraints import Constraint
-from fxpils.discrete.fields import Layout, Nodes
+from fxpils.discrete.fields import Layout, Nodes, nodes_of
 from fxpils.fem.assembly import assemble_matrix, compile_form
 from fxpils.fem.spaces import layout_of
 from fxpils.preconditioners.petsc import PetscSolver
 
 # Screening lengths, as fractions of the side of a cube of the domain's volume.
 LENGTHS = (0.01, 0.03, 0.1)
-_CHOLESKY = {"pc_type": "cholesky", "pc_factor_mat_solver_type": "cholmod"}
-_KRYLOV = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc"}  # Factors fill in too much in 3D.
 
 
 def boundary_features(
@@ -30,34 +28,38 @@ def boundary_features(
     degree = min(2, max(1, *(part.nodes.degree for part in parts if part.nodes)))
     space = fem.functionspace(domain, ("Lagrange", degree))
     own = layout_of("features", fem.Function(space)).parts[0]
-    assert own.nodes is not None
+    nodes = nodes_of(own)
     trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
     stiffness = assemble_matrix(compile_form(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx))
 
     wall = np.zeros(len(own.dofs), bool)
     for part, name in parts.items():
-        assert part.nodes is not None
         fixed = np.isin(part.dofs, constraints[name].fixed).any(axis=1)
-        wall |= part.nodes.interpolation(own.nodes) @ fixed > 1 - 1e-6
+        wall |= nodes_of(part).interpolation(nodes) @ fixed > 1 - 1e-6
 
     columns = []
-    points = own.nodes.points - own.nodes.points.mean(axis=0)
-    side = own.mass.sum() ** (1 / own.nodes.reference.shape[1])
+    points = nodes.points - nodes.points.mean(axis=0)
+    side = own.mass.sum() ** (1 / nodes.reference.shape[1])
     for length in side * np.array(LENGTHS):
         matrix = own.mass + length**2 * stiffness
         inner = sp.diags_array(1.0 * ~wall)
         walled = inner @ matrix @ inner + sp.diags_array(wall * matrix.diagonal())
-        closeness = wall - _solve(walled, inner @ matrix @ wall[:, None], own.nodes).T
-        inward = -length * _solve(matrix, stiffness @ points, own.nodes).T
+        closeness = wall - _solve(walled, inner @ matrix @ wall[:, None], nodes).T
+        inward = -length * _solve(matrix, stiffness @ points, nodes).T
         columns += [closeness, inward]
     features = np.concatenate(columns).T
     return {
-        part.name: (own.nodes.interpolation(part.nodes) @ features).astype(np.float32)
+        part.name: (nodes.interpolation(nodes_of(part)) @ features).astype(np.float32)
         for part in parts
         if part.nodes
     }
 
 
 def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
-    options = _KRYLOV if nodes.reference.shape[1] == 3 else _CHOLESKY
+    if nodes.reference.shape[1] == 3:  # Factors fill in too much, and iterations are few.
+        options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc"}
+    elif len(right) > 200_000:
+        options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "gamg"}
+    else:
+        options = {"pc_type": "cholesky", "pc_factor_mat_solver_type": "cholmod"}
     return PetscSolver(sp.csr_array(matrix), options).solve(right.T).T

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from fxpils.discrete.constraints import Gauge
-from fxpils.discrete.fields import Layout, Nodes, Part
+from fxpils.discrete.fields import Layout, Nodes, Part, nodes_of
 from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.signature import Signature
 
@@ -57,9 +57,8 @@ def _gauge(
 
 
 def _constants(part: Part, pieces: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    assert part.nodes is not None
     for piece in range(pieces.max() + 1):
-        nodes = part.nodes.cells[pieces == piece]
+        nodes = nodes_of(part).cells[pieces == piece]
         for dofs in part.dofs.T:
             mode = np.zeros(size)
             mode[dofs[nodes]] = 1

@@ -5,10 +5,10 @@ import scipy.sparse as sp
 from dolfinx import fem, geometry
 from numpy.typing import ArrayLike
 
+from fxpils.discrete.fields import nodes_of
 from fxpils.discrete.linear import LinearMap, SparseMap
 from fxpils.errors import InputError
 from fxpils.fem.spaces import layout_of
-from fxpils.models.nodal import nodes_of
 
 
 def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:

@@ -8,12 +8,12 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor, nn
 
-from fxpils.discrete.fields import Fields
+from fxpils.discrete.fields import Fields, nodes_of
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
 from fxpils.models.coding import covering, extents, input_channels
 from fxpils.models.network import Network, signature_of
-from fxpils.models.nodal import check_sizes, mlp, nodes_of
+from fxpils.models.nodal import check_sizes, mlp
 from fxpils.models.transfer import moments
 
 SENSORS = {1: 64, 2: 20, 3: 8}

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from fxpils.discrete.fields import Fields
+from fxpils.discrete.fields import Fields, nodes_of
 from fxpils.discrete.grid import grid_of
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
 from fxpils.models.coding import in_unit_box
 from fxpils.models.network import Network, signature_of
-from fxpils.models.nodal import NodalInputs, Pointwise, check_sizes, finest_part, mlp, nodes_of
+from fxpils.models.nodal import NodalInputs, Pointwise, check_sizes, finest_part, mlp
 
 MODES = {1: 32, 2: 16, 3: 8}
 VALUES_AT_ONCE = 2_200_000  # In a layer's output, so that the next finds it in the CPU's cache.

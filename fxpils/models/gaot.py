@@ -7,13 +7,13 @@ import numpy as np
 from scipy.spatial import KDTree
 from torch import nn
 
-from fxpils.discrete.fields import Fields, Part
+from fxpils.discrete.fields import Fields, Part, nodes_of
 from fxpils.discrete.lattice import Lattice
 from fxpils.errors import InputError
 from fxpils.models.coding import in_unit_box
 from fxpils.models.neighbours import NeighbourSum
 from fxpils.models.network import Network, signature_of
-from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, mlp, nodes_of
+from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, mlp
 from fxpils.models.transformer import PATCH, PatchTransformer
 
 SIDES = {2: 16, 3: 8}

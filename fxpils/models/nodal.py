@@ -61,11 +61,6 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
-def nodes_of(part: Part) -> Nodes:
-    assert part.nodes is not None
-    return part.nodes
-
-
 def finest_part(signature: Signature) -> Part:
     """The unknown part with the most nodes."""
     return max(signature.stacked_parts(), key=lambda part: len(part.dofs))

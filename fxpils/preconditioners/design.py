@@ -86,12 +86,13 @@ class Design:
             trial = Metric(inverses, None, name, anchors=anchors, rescaling=rescaling)
             return variation.spread(lambda sample: cast(LinearMap, trial.maps(sample)[1]))
 
-        rescaling = None
+        rescaling = fit_rescaling(variation, scales) if names and inverses and not anchors else None
+        if rescaling and spread(None) <= LEAST_GAIN * spread(rescaling):
+            rescaling = None
         if anchors:
             name += f" at the nearest of {len(anchors)} typical inputs"
-        elif names and inverses and (fitted := fit_rescaling(variation, scales)):
-            if spread(None) > LEAST_GAIN * spread(fitted):
-                name, rescaling = f"{name} rescaled for each sample", fitted
+        if rescaling:
+            name += " rescaled for each sample"
         weights = None if norm == "dual" else solution_norm(signature, scales, norm == "mass")
         contraction = max(b.contraction for b in built)
         name += f", in the {norm} norm"

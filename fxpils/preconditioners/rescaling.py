@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
-from fxpils.discrete.fields import Fields, Part
+from fxpils.discrete.fields import Fields, Part, nodes_of
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
@@ -63,7 +63,6 @@ def fit_rescaling(variation: Variation, scales: dict[str, Scale]) -> Rescaling |
 
 def _readers(signature: Signature, name: str, part: Part) -> list[sp.csr_array]:
     """For each component of an input, the map to its value at the stacked dofs of ``part``."""
-    assert part.nodes is not None
     layout, count = signature.inputs[name], len(part.dofs)
     nodes = np.repeat(np.arange(count), part.components)
     scatter = sp.csr_array(
@@ -73,6 +72,6 @@ def _readers(signature: Signature, name: str, part: Part) -> list[sp.csr_array]:
     maps = []
     for source in layout.parts:
         ones = sp.csr_array(np.ones((count, 1)))
-        to_nodes = source.nodes.interpolation(part.nodes) if source.nodes else ones
+        to_nodes = source.nodes.interpolation(nodes_of(part)) if source.nodes else ones
         maps += [scatter @ to_nodes @ identity[dofs] for dofs in source.dofs.T]
     return maps

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxpils.discrete.constraints import Gauge
-from fxpils.discrete.fields import Part
+from fxpils.discrete.fields import Part, nodes_of
 from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.signature import Signature
 
@@ -122,8 +122,7 @@ def balanced(matrix: sp.csr_array, stiffness: np.ndarray) -> sp.csr_array:
 
 def rigid_modes(part: Part, block: sp.csr_array) -> np.ndarray | None:
     """Translations and rotations, if ``block`` couples the components of a displacement."""
-    assert part.nodes is not None
-    points, entries = part.nodes.points, block.tocoo()
+    points, entries = nodes_of(part).points, block.tocoo()
     count, dimension = points.shape
     across = entries.data[entries.row % part.components != entries.col % part.components]
     if np.abs(across).sum() <= 1e-12 * np.abs(entries.data).sum():

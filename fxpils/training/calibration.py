@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import TEST_BATCH, BaseProblem, Stream
 from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
@@ -42,19 +41,3 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[floa
         (rounded - exact).abs().max() < 1e-4 * unit and 1e-20 < unit < 1e30 and max(offsets) < 100
     )
     return unit, torch.float32 if single else torch.float64
-
-
-@torch.no_grad()
-def survey(problem: BaseProblem, operator: Operator) -> tuple[Fields, Fields]:
-    """Predictions and their inputs, for a time step at all ages of a roll-out."""
-    discrete = problem.discrete
-    inputs = discrete.survey(Stream.SETUP.generator(0, 3))
-    count = max(1, batches.batch_size(inputs) // discrete.horizon)
-    inputs, visited = batches.select(inputs, slice(count)), []
-    for _ in range(discrete.horizon):
-        solution = operator.predict_in_chunks(inputs)
-        visited.append(inputs | solution)
-        inputs = problem.signature.advance(solution, inputs)
-    fields = batches.concatenate(visited)
-    order = torch.randperm(batches.batch_size(fields), generator=torch.Generator().manual_seed(0))
-    return {n: fields[n][order] for n in solution}, {n: fields[n][order] for n in inputs}

@@ -11,7 +11,7 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.scales import relative, squared_units
 from fxpils.models.operator import Operator
-from fxpils.training.ranks import Ranks
+from fxpils.ranks import Ranks
 
 # An error above this fraction of the variation between samples is no better than a mean field.
 FAILURE = 0.5

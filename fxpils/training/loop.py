@@ -13,10 +13,10 @@ from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.errors import InputError
 from fxpils.models.operator import Operator
-from fxpils.training.calibration import calibrate, survey
+from fxpils.ranks import Ranks
+from fxpils.training.calibration import calibrate
 from fxpils.training.machine import seed_torch
 from fxpils.training.parallel import SharedOptimizer, on_cpu
-from fxpils.training.ranks import Ranks
 from fxpils.training.recipe import Recipe
 from fxpils.training.recovery import Recovery, divergence
 from fxpils.training.samples import Samples
@@ -54,7 +54,7 @@ class Trainer:
         self.losses: list[float] = []
         self.seconds = 0.0
         self._unit, self.dtype = self.ranks.on_first(lambda: calibrate(problem, operator, loss))
-        moves = problem.jacobian_reads & {*problem.signature.unknowns, *problem.signature.feedback}
+        moves = problem.jacobian_reads_state
         self._refreshes = list(REFRESHES) if moves and hasattr(loss, "refresh") else []
         self._linearized_at: tuple[Fields, Fields] | None = None
 
@@ -112,7 +112,8 @@ class Trainer:
             self.losses.append(math.nan)
 
     def _refresh(self) -> None:
-        solution, inputs = self.ranks.on_first(lambda: survey(self.problem, self.operator))
+        discrete, predict = self.problem.discrete, self.operator.predict_in_chunks
+        solution, inputs = self.ranks.on_first(lambda: discrete.survey_predictions(predict))
         finite = all(values.isfinite().all() for values in solution.values())
         if finite and not math.isnan(self.losses[-1]):
             self._refreshes = [later for later in self._refreshes if later > self.progress]

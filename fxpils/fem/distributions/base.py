@@ -8,7 +8,7 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from fxpils.discrete.fields import Layout, Nodes, Part
+from fxpils.discrete.fields import Layout
 from fxpils.discrete.samplers import Sampler, as_finite
 from fxpils.errors import InputError
 from fxpils.fem.spaces import Coefficient, mesh_nodes
@@ -87,11 +87,6 @@ def leaves(element: Any) -> list[Any]:
     if element.is_mixed:
         return [leaf for sub_element in element.sub_elements for leaf in leaves(sub_element)]
     return [element]
-
-
-def nodes_of(part: Part) -> Nodes:
-    assert part.nodes is not None  # Only a Constant has none.
-    return part.nodes
 
 
 def component_of_dofs(layout: Layout) -> np.ndarray:

@@ -6,7 +6,7 @@ from dolfinx import fem
 from numpy.typing import ArrayLike
 
 from fxpils.discrete import samplers
-from fxpils.discrete.fields import Layout
+from fxpils.discrete.fields import Layout, nodes_of
 from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.samplers import Sampler, as_finite
 from fxpils.errors import InputError
@@ -15,7 +15,6 @@ from fxpils.fem.distributions.base import (
     Profile,
     checked_bounds,
     component_of_dofs,
-    nodes_of,
     one_each,
     positive,
 )

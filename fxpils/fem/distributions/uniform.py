@@ -7,7 +7,7 @@ from dolfinx import fem
 from numpy.typing import ArrayLike
 
 from fxpils.discrete import samplers
-from fxpils.discrete.fields import Layout
+from fxpils.discrete.fields import Layout, nodes_of
 from fxpils.discrete.samplers import Sampler
 from fxpils.errors import InputError
 from fxpils.fem.distributions.base import (
@@ -16,7 +16,6 @@ from fxpils.fem.distributions.base import (
     checked_bounds,
     component_of_dofs,
     leaves,
-    nodes_of,
     one_each,
 )
 from fxpils.fem.spaces import Coefficient, values_of
