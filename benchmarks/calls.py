@@ -23,11 +23,12 @@ import tyro
 import fxpils as fx
 from benchmarks import sized
 from benchmarks.measure import print_table, seconds
+from benchmarks.problems import SCRIPTS
 from benchmarks.width import TINY, USUAL
 from fxpils.output.pictures import plot_comparison
 from fxpils.output.xdmf import write_xdmf
 
-OBSTACLE = sized.SCRIPTS.parent / "meshes" / "obstacle.geo"
+OBSTACLE = SCRIPTS.parent / "meshes" / "obstacle.geo"
 FXPILS = [sys.executable, "-m", "fxpils"]
 
 
@@ -140,14 +141,14 @@ def _launch(command: list[str], folder: Path | None = None) -> float:
 
 
 def training_scripts() -> tuple[str, ...]:
-    paths = sorted(sized.SCRIPTS.glob("*.py"))
+    paths = sorted(SCRIPTS.glob("*.py"))
     return tuple(path.stem for path in paths if "fx.main(" in path.read_text())
 
 
 def time_scripts(names: tuple[str, ...], folder: Path) -> Iterator[tuple[str, float]]:
     for name in names:
         flags = f"--steps 1 --test-samples 0 --overwrite --out {name}".split()
-        command = [sys.executable, "-u", str(sized.SCRIPTS / f"{name}.py"), *flags]
+        command = [sys.executable, "-u", str(SCRIPTS / f"{name}.py"), *flags]
         yield name, _first_step(command, folder)
     ranks = ["mpirun", "-n", "2", *command]
     yield f"{name}, `mpirun -n 2`", _first_step(ranks, folder, OMP_NUM_THREADS="1")

@@ -19,6 +19,7 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import print_table, seconds
+from benchmarks.problems import from_script
 from fxpils.losses.supervised import SupervisedLoss
 from fxpils.models.network import network_class
 from fxpils.problems.allen_cahn import allen_cahn
@@ -28,7 +29,6 @@ from fxpils.problems.stokes import stokes
 from fxpils.training.loop import Trainer
 from fxpils.training.machine import tuned_for_steps
 from fxpils.training.settings import Settings
-from scripts.darcy import darcy
 
 
 def compare(
@@ -84,7 +84,7 @@ def main(batch: int = 8, repeats: int = 60, tiny: bool = False) -> None:
         "Stokes": partial(stokes, size=size),
         "Poisson": partial(poisson, **nodes),
         "Allen–Cahn": partial(allen_cahn, **nodes),
-        "Darcy": partial(darcy, size=size),
+        "Darcy": partial(from_script, "darcy", size=size),
     }
     settings = partial(Settings, batch=batch, steps=10**6)
 

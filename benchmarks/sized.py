@@ -1,17 +1,13 @@
 """Problems that are built for a given number of unknowns."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from benchmarks.problems import from_script
 from fxpils.problems.stokes import stokes as stokes_on
-
-SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 def obstacle_size(nodes: float) -> float:
@@ -21,7 +17,7 @@ def obstacle_size(nodes: float) -> float:
 
 def darcy(unknowns: int) -> fx.Problem:
     """The example script's: a random permeability, and quadratic elements."""
-    return runpy.run_path(str(SCRIPTS / "darcy.py"))["darcy"](size=obstacle_size(unknowns))
+    return from_script("darcy", size=obstacle_size(unknowns))
 
 
 def stokes(unknowns: int) -> fx.Problem:

@@ -52,7 +52,7 @@ class Run:
 
 def main(
     growth: tuple[Name, ...] = ("darcy", "stokes"),
-    large: tuple[Name, ...] = ("darcy", "diffusion", "elasticity"),
+    large: tuple[Name, ...] = ("darcy", "diffusion"),
     budgets: tuple[int, int] = (80, 240),
     large_steps: int = 20,
     large_tests: int | None = 2,

@@ -172,8 +172,7 @@ def _check_content(problem: BaseProblem, loss: str, test_samples: int) -> None:
     if not isinstance(test_samples, Integral) or test_samples < 0:
         raise InputError(f"test_samples is {test_samples}; it must be a whole number from 0 up.")
     signature = problem.signature
-    inputs = sum(layout.size for layout in signature.inputs.values())
-    size = 8 * test_samples * (inputs + problem.discrete.horizon * signature.size)
+    size = 8 * test_samples * (signature.input_size + problem.discrete.horizon * signature.size)
     memory.require(size, "The test set", "Save fewer test samples.")
 
 

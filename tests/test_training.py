@@ -248,7 +248,7 @@ def test_preconditioner_cures_the_stall_on_stokes():
 
 @pytest.mark.parametrize(("dofs", "count"), [(10**9, 256), (49 * 30, 24), (49, 8)])
 def test_the_default_test_is_smaller_on_a_large_mesh(problem, monkeypatch, dofs, count):
-    monkeypatch.setattr("fxpils.training.calibration.TESTED_DOFS", dofs)
+    monkeypatch.setattr("fxpils.discrete.problem.TESTED_DOFS", dofs)
     with pytest.warns(match="Training failed"):
         metrics = train(problem, steps=1, test_samples=None).metrics
     assert metrics["tested_samples"] == metrics["configuration"]["test_samples"] == count

@@ -30,7 +30,7 @@ class LastLayer(Network):
             )
         require_one_matrix(problem, "A last-layer preconditioner")
         super().__init__(problem, network=type(network).__name__)
-        inputs = problem.discrete.survey(Stream.SETUP.generator())
+        inputs = problem.discrete.survey(Stream.SURVEY.generator())
         loss = PreconditionedLoss(problem, preconditioner, "euclidean")
         self.network, (self._inverse, _) = network, loss.metric.maps(inputs)
         ((self._name, layout),) = self.signature.unknowns.items()

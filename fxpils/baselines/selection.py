@@ -12,7 +12,7 @@ from fxpils.baselines.pi_deeponet import CollocationLoss
 from fxpils.baselines.pino import DifferenceLoss
 from fxpils.errors import InputError
 from fxpils.models.deeponet import DeepONet
-from fxpils.models.network import network_class
+from fxpils.models.network import DEFAULT, network_class
 from fxpils.models.operator import Operator
 
 # Each baseline, and the network that it takes unless told otherwise.
@@ -20,8 +20,8 @@ LOSSES = {
     "pino": "fno",
     "pi-deeponet": "deeponet",
     "pi-deeponet-random": "deeponet",
-    "energy": "lattice",
-    "last-layer": "lattice",
+    "energy": DEFAULT,
+    "last-layer": DEFAULT,
 }
 RANDOM_POINTS = 1024
 
@@ -53,7 +53,7 @@ def select(
             f"The loss '{loss}' needs the equation's strong form, which only the built-in problems "
             "have. Pass one as equation=, or use the preconditioned loss."
         )
-    model = LOSSES.get(loss, "lattice") if model is None else model
+    model = LOSSES.get(loss, DEFAULT) if model is None else model
     if isinstance(model, str):
         keywords = dict((networks or {}).get(model, {}))
         if collocates and model == "deeponet" and equation and not equation.boundary_penalty:

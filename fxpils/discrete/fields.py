@@ -32,6 +32,10 @@ class Nodes:
     degree: int
 
     @property
+    def tdim(self) -> int:
+        return self.reference.shape[1]
+
+    @property
     def is_simplex(self) -> bool:
         return self.cell_type in ("interval", "triangle", "tetrahedron")
 

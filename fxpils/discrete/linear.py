@@ -38,7 +38,7 @@ class _Apply(torch.autograd.Function):
         return ctx.linear_map(gradient, not ctx.transpose), None, None
 
 
-def on_host(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
+def through_numpy(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
     """``function`` of a float64 array, on a tensor. A contiguous float64 one is not copied."""
     rows = x.detach().to("cpu", torch.float64, memory_format=torch.contiguous_format)
     return torch.from_numpy(function(rows.numpy())).to(x)

@@ -1,5 +1,6 @@
 """Linear maps made of other linear maps."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,8 +15,8 @@ from fxpils.discrete.linear import LinearMap, Table, as_columns
 class Composite(LinearMap):
     """A map whose transpose is the same steps with each piece transposed."""
 
-    def run(self, x: Tensor, transpose: bool) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self, x: Tensor, transpose: bool) -> Tensor: ...
 
     def apply(self, x: Tensor) -> Tensor:
         return self.run(x, transpose=False)

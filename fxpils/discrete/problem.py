@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, unique
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 
 TEST_BATCH = 8
+MOST_TEST_SAMPLES = 256
+TESTED_DOFS = 8_000_000  # Over all samples. Solving for them takes a few minutes at most.
 
 
 def batches_of_test(count: int) -> list[tuple[int, int]]:
@@ -25,18 +27,28 @@ def batches_of_test(count: int) -> list[tuple[int, int]]:
     return list(enumerate(min(TEST_BATCH, count - start) for start in range(0, count, TEST_BATCH)))
 
 
-class Stream(IntEnum):
+@unique
+class Stream(Enum):
     """Independent random streams, so that no seed lets training see a test sample."""
 
-    USER = 0
-    SETUP = 1
-    TRAINING = 2
-    TEST = 3
+    USER = (0,)
+    SURVEY = (1,)
+    FIRST_STATES = (1, 1)
+    CALIBRATION = (1, 2)
+    PREDICTIONS = (1, 3)
+    FINGERPRINT = (1, 4)
+    BATCHES = (2, 0)
+    LAYERS = (2, 1)
+    FIXED_SET = (2, 2)
+    EPOCHS = (2, 3)
+    TEST = (3,)
 
     def generator(self, seed: int | None = 0, *position: int) -> np.random.Generator:
         if seed is not None and seed < 0:
             raise InputError(f"The seed is {seed}; it must not be negative.")
-        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self, *position)))
+        return np.random.default_rng(
+            np.random.SeedSequence(seed, spawn_key=(*self.value, *position))
+        )
 
 
 @dataclass(eq=False)
@@ -61,13 +73,12 @@ class DiscreteProblem:
 
     def survey(self, rng: np.random.Generator) -> Fields:
         """Enough samples to take statistics from, fewer on a large mesh."""
-        size = sum(layout.size for layout in self.signature.inputs.values())
-        return self.sample(int(np.clip(4e6 // size, 16, 256)), rng)
+        return self.sample(int(np.clip(4e6 // self.signature.input_size, 16, 256)), rng)
 
     @torch.no_grad()
     def survey_predictions(self, predict: Callable[[Fields], Fields]) -> tuple[Fields, Fields]:
         """Predictions and their inputs, shuffled; for a time step, at all ages of a roll-out."""
-        inputs = self.survey(Stream.SETUP.generator(0, 3))
+        inputs = self.survey(Stream.PREDICTIONS.generator())
         count = max(1, batches.batch_size(inputs) // self.horizon)
         inputs, visited = batches.select(inputs, slice(count)), []
         for _ in range(self.horizon):
@@ -137,6 +148,12 @@ class BaseProblem(ABC):
     def jacobian_reads_state(self) -> bool:
         """Whether the Jacobian depends on the unknowns, or on those of the previous time step."""
         return bool(self.jacobian_reads & {*self.signature.unknowns, *self.signature.feedback})
+
+    @property
+    def default_test_samples(self) -> int:
+        """Whole batches, fewer on a large mesh, where each sample is an expensive solve."""
+        affordable = TESTED_DOFS // self.signature.size // TEST_BATCH * TEST_BATCH
+        return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable))
 
     def stored_metric(self, design: Any) -> Any:
         """The loss's P and B for those choices, if the problem brings them along."""

@@ -39,6 +39,15 @@ class Signature:
         """The number of unknown dofs."""
         return sum(layout.size for layout in self.unknowns.values())
 
+    @property
+    def input_size(self) -> int:
+        return sum(layout.size for layout in self.inputs.values())
+
+    @property
+    def free(self) -> np.ndarray:
+        """Which of the stacked dofs have no Dirichlet value."""
+        return np.concatenate([c.free.values for c in self.constraints.values()]) > 0
+
     @cached_property
     def is_read(self) -> dict[str, np.ndarray]:
         """``support`` as a mask over each input's dofs."""

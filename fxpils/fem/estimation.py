@@ -1,7 +1,6 @@
 """The error of a prediction, from its residual."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,14 +8,12 @@ from torch import Tensor
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import LinearMap
+from fxpils.discrete.problem import BaseProblem
 from fxpils.discrete.scales import relative, squared_units
 from fxpils.errors import SolveError
 from fxpils.preconditioners.choice import can_factorise
 from fxpils.preconditioners.design import Design, first_states
 from fxpils.preconditioners.metric import solution_norm
-
-if TYPE_CHECKING:
-    from fxpils.fem.problem import Problem
 
 # What may remain, relative to the error found: of the linear system, and of the nonlinear one.
 REDUCTION = 0.02
@@ -36,7 +33,7 @@ class ErrorEstimator:
     A sample for which that does not converge is solved instead.
     """
 
-    def __init__(self, problem: "Problem") -> None:
+    def __init__(self, problem: BaseProblem) -> None:
         self._problem, self._signature = problem, problem.signature
         direct = can_factorise(problem.signature)
         self._is_exact = direct and not problem.jacobian_reads

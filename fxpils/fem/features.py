@@ -39,7 +39,7 @@ def boundary_features(
 
     columns = []
     points = nodes.points - nodes.points.mean(axis=0)
-    side = own.mass.sum() ** (1 / nodes.reference.shape[1])
+    side = own.mass.sum() ** (1 / nodes.tdim)
     for length in side * np.array(LENGTHS):
         matrix = own.mass + length**2 * stiffness
         inner = sp.diags_array(1.0 * ~wall)
@@ -56,7 +56,7 @@ def boundary_features(
 
 
 def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
-    if nodes.reference.shape[1] == 3:  # Factors fill in too much, and iterations are few.
+    if nodes.tdim == 3:  # Factors fill in too much, and iterations are few.
         options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc"}
     elif len(right) > 200_000:
         options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "gamg"}

@@ -33,7 +33,7 @@ def roughness(state: np.ndarray) -> np.ndarray:
 
 
 def restricted(matrix: sp.csr_array, signature: Signature) -> System:
-    """``matrix`` with zeros in the rows and columns of the Dirichlet dofs."""
+    """The system of ``matrix``, whose Dirichlet rows and columns are zeroed in place."""
     system = System(matrix, signature)
     matrix.data *= np.repeat(system.free, np.diff(matrix.indptr)) & system.free[matrix.indices]
     return system
@@ -110,8 +110,7 @@ class Newton:
         with suppress(SolveError):
             return self._step_loads(guess, imposed)
         # A degenerate equation has no Jacobian where the state is flat, so roughen it.
-        free = np.concatenate([c.free.values for c in self.signature.constraints.values()])
-        return self._iterate(imposed + free * roughness(imposed), MOST_ITERATIONS)
+        return self._iterate(imposed + self.signature.free * roughness(imposed), MOST_ITERATIONS)
 
     def _step_loads(self, guess: np.ndarray, imposed: np.ndarray) -> tuple[np.ndarray, System]:
         """Continuation: move the Dirichlet values and the residual from the guess's, in steps."""

@@ -116,7 +116,7 @@ class Problem(BaseProblem):
     def _probe_jacobians(self) -> list[sp.csr_array]:
         """Jacobians at a few inputs and states, since a term can vanish at any single one."""
         count = NULL_SPACE_PROBES if self.jacobian_reads else 1
-        inputs = self.discrete.sample(count, Stream.SETUP.generator())
+        inputs = self.discrete.sample(count, Stream.SURVEY.generator())
         jacobians = []
         for index, state in enumerate(self._start(inputs).numpy()):
             self._assembler.set_inputs(sample_at(inputs, index))
@@ -221,7 +221,7 @@ class Problem(BaseProblem):
         path: str | Path,
         preconditioner: Any = "auto",
         loss: str = "auto",
-        test_samples: int = 256,
+        test_samples: int | None = None,
         *,
         schur_weight: float = SCHUR_WEIGHT,
         around: Operator | None = None,
@@ -234,7 +234,8 @@ class Problem(BaseProblem):
         predictions of the operator ``around``, or else at generic states of the solution's size.
         Under ``mpirun`` every rank makes the call, and the first writes.
         """
-        options = (preconditioner, loss, test_samples, schur_weight, around, overwrite)
+        count = self.default_test_samples if test_samples is None else test_samples
+        options = (preconditioner, loss, count, schur_weight, around, overwrite)
         world().on_first(lambda: save_problem(self, Path(path), *options))
 
     def linearize(self, solution: Fields, inputs: Fields) -> System:
@@ -253,7 +254,7 @@ class Problem(BaseProblem):
     @cached_property
     def scales(self) -> dict[str, Scale]:
         """An offset and a scale for each part; the unknowns' come from a few solves."""
-        inputs = self.discrete.survey(Stream.SETUP.generator())
+        inputs = self.discrete.survey(Stream.SURVEY.generator())
         self._screen.check(inputs)
         few = batches.select(inputs, slice(SCALE_SOLVES))
         states = self.trajectory(few, self.discrete.horizon)

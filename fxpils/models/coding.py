@@ -33,7 +33,7 @@ def in_unit_box(mesh: Nodes, points: np.ndarray) -> np.ndarray:
 
 def input_channels(signature: Signature) -> Iterator[tuple[Part, list[sp.csr_array]]]:
     """Each input part, with the maps from the stacked inputs to its components' nodal values."""
-    start, size = 0, sum(layout.size for layout in signature.inputs.values())
+    start, size = 0, signature.input_size
     for name, layout in signature.inputs.items():
         for part in layout.parts:
             shifted = Part(part.name, part.dofs + start, part.nodes, part.mass)

@@ -19,6 +19,7 @@ NETWORKS = {
     "gaot": ("gaot", "GAOT"),
     "deeponet": ("deeponet", "DeepONet"),
 }
+DEFAULT = "lattice"
 
 
 class Network(nn.Module):

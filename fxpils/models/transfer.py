@@ -63,7 +63,7 @@ def moments(mesh: Nodes, nodes: Nodes, lattice: Lattice) -> sp.csr_array:
 def _gauss_rule(mesh: Nodes, order: int) -> tuple[np.ndarray, np.ndarray]:
     """A product rule on the reference cell, collapsed onto it if that is a simplex."""
     points, weights = np.zeros((1, 0)), np.ones(1)
-    for axis in range(mesh.reference.shape[1]):
+    for axis in range(mesh.tdim):
         x, w = roots_sh_jacobi(order, 1 + axis * mesh.is_simplex, 1)
         shrunk = points * (1 - x[:, None, None] * mesh.is_simplex)
         new = np.broadcast_to(x[:, None, None], (order, len(points), 1))

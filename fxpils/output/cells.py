@@ -50,7 +50,7 @@ def subdivide(dimension: int, simplex: bool, divisions: int) -> tuple[np.ndarray
 
 def vertices(mesh: Nodes) -> np.ndarray:
     """The vertices of the reference cell, which come first among a geometry's nodes."""
-    dimension = mesh.reference.shape[1]
+    dimension = mesh.tdim
     return mesh.reference[: dimension + 1 if mesh.is_simplex else 2**dimension]
 
 

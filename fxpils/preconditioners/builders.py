@@ -92,7 +92,7 @@ def _bridge(
 def _coarsening(parts: list[Part]) -> dict[str, float]:
     """GAMG's options in 3D, where coarse matrices would outgrow the fine one several times."""
     spaces = [part.nodes for part in parts if part.nodes]
-    if spaces[0].reference.shape[1] < 3:
+    if spaces[0].tdim < 3:
         return {}
     linear = all(nodes.degree <= 1 for nodes in spaces)
     return {"pc_gamg_threshold_scale": 0.3, "pc_gamg_aggressive_coarsening": int(linear)}

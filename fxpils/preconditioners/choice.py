@@ -34,7 +34,7 @@ LIGHT_CONTRACTION = 0.65
 
 
 def can_factorise(signature: Signature) -> bool:
-    return signature.size <= LARGEST_FACTORISATION[signature.mesh.reference.shape[1]]
+    return signature.size <= LARGEST_FACTORISATION[signature.mesh.tdim]
 
 
 def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) -> Preconditioner:
@@ -78,7 +78,7 @@ def _light_cycle(system: System, schur_weight: float) -> Preconditioner | None:
     """
     signature = system.signature
     uncoupled = multipliers(system) or all(part.components == 1 for part in system.parts)
-    if uncoupled and signature.mesh.reference.shape[1] < 3 and not signature.feedback:
+    if uncoupled and signature.mesh.tdim < 3 and not signature.feedback:
         with suppress(InputError):
             cycle = _build(system, LIGHT_GAMG, True, schur_weight)
             good = cycle.contraction < LIGHT_CONTRACTION and cycle.spread < WORST_SPREAD

@@ -67,18 +67,7 @@ class Design:
             system.surrogate = system.surrogate if use_form else None
             built.append(build(system, self.preconditioner, symmetric, self.schur_weight))
         name = " or ".join(dict.fromkeys(b.name for b in built))
-        norm = self.norm
-        if norm == "auto":
-            # The dual norm sees the error's gradient too, and needs one application, not two.
-            dual = all(b.inverse is None or (not b.locks and b.norm()) for b in built)
-            norm = "dual" if dual else "mass"
-        maps = [m for b in built if (m := b.norm() if norm == "dual" else b.inverse)]
-        if len(maps) < len(built):
-            reason = "is not symmetric positive definite" if norm == "dual" else "is no inverse"
-            raise InputError(
-                f"The {name} {reason} here, so it cannot serve in the {norm} norm. Use the "
-                "automatic loss; a saddle point has an inverse with the preconditioner 'lu'."
-            )
+        norm, maps = self._norm_and_maps(built, name)
         inverses = [b.inverse for b in built if b.inverse]
 
         @cache
@@ -104,6 +93,22 @@ class Design:
                 return IndividualMetric(linearize, solution_norm(signature, scales), widened)
         return metric
 
+    def _norm_and_maps(self, built: list[Any], name: str) -> tuple[Norm, list[LinearMap]]:
+        """The norm, and what each preconditioner contributes to it: B if it is dual, or else P."""
+        norm = self.norm
+        if norm == "auto":
+            # The dual norm sees the error's gradient too, and needs one application, not two.
+            dual = all(b.inverse is None or (not b.locks and b.norm()) for b in built)
+            norm = "dual" if dual else "mass"
+        maps = [m for b in built if (m := b.norm() if norm == "dual" else b.inverse)]
+        if len(maps) < len(built):
+            reason = "is not symmetric positive definite" if norm == "dual" else "is no inverse"
+            raise InputError(
+                f"The {name} {reason} here, so it cannot serve in the {norm} norm. Use the "
+                "automatic loss; a saddle point has an inverse with the preconditioner 'lu'."
+            )
+        return norm, maps
+
 
 def _typical_systems(
     problem: BaseProblem, solution: Fields, inputs: Fields, anchors: Anchors | None
@@ -127,7 +132,7 @@ def first_states(problem: Any) -> tuple[Fields, Fields]:
     The states are smooth waves in pairs of opposite sign, so that on average odd powers of the
     unknown vanish from the Jacobian and even ones have their usual size.
     """
-    rng = Stream.SETUP.generator(0, 1)
+    rng = Stream.FIRST_STATES.generator()
     solution = {}
     for name, layout in problem.signature.unknowns.items():
         waves = np.zeros((AVERAGED_STATES // 2, layout.size))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import LinearMap, on_host
+from fxpils.discrete.linear import LinearMap, through_numpy
 from fxpils.errors import InputError
 from fxpils.preconditioners.factorisation import Factorisation
 from fxpils.preconditioners.metric import Metric
@@ -51,4 +51,4 @@ class _Inverses(LinearMap):
             pairs = zip(self.factorisations, rows, strict=True)
             return np.stack([inverse.correction(row, transpose) for inverse, row in pairs])
 
-        return on_host(solve, x)
+        return through_numpy(solve, x)

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from petsc4py import PETSc
 from torch import Tensor
 
-from fxpils.discrete.linear import LinearMap, on_host
+from fxpils.discrete.linear import LinearMap, through_numpy
 from fxpils.errors import InputError
 from fxpils.preconditioners.checks import Inspector
 
@@ -141,10 +141,10 @@ class PetscMap(LinearMap):
             ) from error
 
     def apply(self, x: Tensor) -> Tensor:
-        return on_host(self.solver.solve, x)
+        return through_numpy(self.solver.solve, x)
 
     def apply_transpose(self, x: Tensor) -> Tensor:
-        return on_host(lambda rows: self.solver.solve(rows, transpose=not self.symmetric), x)
+        return through_numpy(lambda rows: self.solver.solve(rows, transpose=not self.symmetric), x)
 
 
 def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:

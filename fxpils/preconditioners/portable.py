@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg as sla
 from torch import Tensor
 
-from fxpils.discrete.linear import LinearMap, SparseMap, Table, as_columns, on_host
+from fxpils.discrete.linear import LinearMap, SparseMap, Table, as_columns, through_numpy
 from fxpils.discrete.maps import Composite
 
 
@@ -94,4 +94,4 @@ class Direct(Composite):
         def solve(rows: np.ndarray) -> np.ndarray:
             return self._factors.solve(rows.T, "T" if transpose else "N").T
 
-        return on_host(solve, x)
+        return through_numpy(solve, x)

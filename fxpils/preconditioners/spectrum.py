@@ -120,7 +120,7 @@ def softness(system: System, inverse: Map) -> float:
     a bracket that bends.
     """
     volumes = system.volumes
-    dimension = system.signature.mesh.reference.shape[1]
+    dimension = system.signature.mesh.tdim
     relative_sizes = (volumes * len(system.parts) / volumes.sum()) ** (2 / dimension)
     # Each part's mass is multiplied by its mean modulus, so that parts in unlike units compare.
     weights = np.zeros(len(system.free))

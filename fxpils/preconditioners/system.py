@@ -32,7 +32,7 @@ class System:
 
     @cached_property
     def free(self) -> np.ndarray:
-        return np.concatenate([c.free.values for c in self.signature.constraints.values()]) > 0
+        return self.signature.free
 
     @cached_property
     def volumes(self) -> np.ndarray:

@@ -1,22 +1,13 @@
-"""What a run adapts to its problem: the loss's unit and precision, and the size of the test."""
+"""What a run adapts to its problem: the loss's unit and precision."""
 
 from typing import Any
 
 import torch
 
 from fxpils.discrete import batches
-from fxpils.discrete.problem import TEST_BATCH, BaseProblem, Stream
+from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
-
-MOST_TEST_SAMPLES = 256
-TESTED_DOFS = 8_000_000  # Over all samples. Solving for them takes a few minutes at most.
-
-
-def default_test_samples(problem: BaseProblem) -> int:
-    """Whole batches, fewer on a large mesh, where each sample is an expensive solve."""
-    affordable = TESTED_DOFS // problem.signature.size // TEST_BATCH * TEST_BATCH
-    return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable))
 
 
 @torch.no_grad()
@@ -25,7 +16,7 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[floa
 
     It does for a field that varies little about a large value, and for extreme units.
     """
-    inputs = problem.discrete.sample(4, Stream.SETUP.generator(0, 2))
+    inputs = problem.discrete.sample(4, Stream.CALIBRATION.generator())
     constant = operator.offsets(inputs)
     exact = loss.per_sample(constant, inputs)
     rounded = loss.per_sample(*(batches.convert(f, torch.float32) for f in (constant, inputs)))

@@ -104,7 +104,7 @@ def _probes(trainer: Trainer) -> np.ndarray:
     Unlike a hash, these see into a user's callables and survive another machine's rounding.
     """
     discrete, operator = trainer.problem.discrete, trainer.operator
-    signature, rng = discrete.signature, Stream.SETUP.generator(0, 4)
+    signature, rng = discrete.signature, Stream.FINGERPRINT.generator()
     inputs = discrete.sample(4, rng)
     rough = {
         name: Scaling(layout, operator.scales).restore(

@@ -17,7 +17,7 @@ from fxpils.ranks import Ranks
 from fxpils.training.calibration import calibrate
 from fxpils.training.machine import seed_torch
 from fxpils.training.parallel import SharedOptimizer, on_cpu
-from fxpils.training.recipe import Recipe
+from fxpils.training.recipe import WARM_UP_STEPS, Recipe
 from fxpils.training.recovery import Recovery, divergence
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
@@ -88,10 +88,8 @@ class Trainer:
         self._share_weights()  # Buffers, such as running means, differ between ranks.
 
     def _step(self, step: int) -> None:
-        seed_torch(
-            Stream.TRAINING.generator(self.settings.seed, 1, step, self.ranks.rank), self.device
-        )
-        if self._refreshes and self.progress >= self._refreshes[0] and step >= 30:
+        seed_torch(Stream.LAYERS.generator(self.settings.seed, step, self.ranks.rank), self.device)
+        if self._refreshes and self.progress >= self._refreshes[0] and step >= WARM_UP_STEPS:
             self._refresh()
         inputs = batches.convert(self.samples.draw(step, self.progress), self.dtype)
         solution = self.operator.unconstrained(inputs)

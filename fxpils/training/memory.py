@@ -15,7 +15,7 @@ OVERHEAD = 2
 
 def check_training_memory(problem: BaseProblem, operator: Operator, loss: Any, batch: int) -> None:
     one, two = (_kept_bytes(problem, operator, loss, count) for count in (1, 2))
-    inputs = 8 * sum(layout.size for layout in problem.signature.inputs.values())
+    inputs = 8 * problem.signature.input_size
     each = OVERHEAD * (max(two - one, 0) + inputs + 8 * problem.signature.size)
     fitting = (memory.available_bytes() - OVERHEAD * one) // each + 1
     remedy = f"Use a batch of at most {fitting}, " if fitting > 0 else "Use "
@@ -35,7 +35,7 @@ def _kept_bytes(problem: BaseProblem, operator: Operator, loss: Any, count: int)
         return tensor
 
     inputs = {
-        n: x.float() for n, x in problem.discrete.sample(count, Stream.SETUP.generator()).items()
+        n: x.float() for n, x in problem.discrete.sample(count, Stream.SURVEY.generator()).items()
     }
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         loss.per_sample(operator.unconstrained(inputs), inputs)

@@ -28,7 +28,7 @@ class Recipe:
         self.optimizer: torch.optim.Optimizer = kind(self.parameters, lr=self.peak_rate)
 
     def objective(self, losses: Tensor) -> Tensor:
-        """Each sample's term, from its loss relative to that of the untrained network.
+        """Each sample's term, from its loss relative to that of a constant prediction.
 
         The root keeps samples with large solutions from drowning the others, and the gradient
         from fading as the error falls.

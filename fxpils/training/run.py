@@ -16,12 +16,11 @@ from fxpils.discrete.problem import BaseProblem
 from fxpils.discrete.scales import Scale
 from fxpils.errors import InputError
 from fxpils.losses.selection import select_loss
-from fxpils.models.network import Network, network_class
+from fxpils.models.network import DEFAULT, Network, network_class
 from fxpils.models.operator import Operator
 from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.ranks import Ranks, world
 from fxpils.saved import SavedProblem
-from fxpils.training.calibration import default_test_samples
 from fxpils.training.checkpoint import Checkpoints
 from fxpils.training.display import Display, describe_metrics, describe_problem, table
 from fxpils.training.folder import RunFolder, claimed
@@ -86,7 +85,7 @@ def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
         problem.check_options(settings.schur_weight, settings.test_samples)
         weight, count = problem.design.schur_weight, problem.test_samples
     else:
-        weight, count = SCHUR_WEIGHT, default_test_samples(problem)
+        weight, count = SCHUR_WEIGHT, problem.default_test_samples
     return dataclasses.replace(
         settings,
         schur_weight=weight if settings.schur_weight is None else settings.schur_weight,
@@ -188,7 +187,7 @@ def _operator(problem: BaseProblem, model: nn.Module | str | None) -> Operator:
         operator.scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
         return operator
     if model is None or isinstance(model, str):
-        model = network_class(model or "lattice")(problem)
+        model = network_class(model or DEFAULT)(problem)
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}; pass a name or a torch module.")
     if isinstance(model, Network) and model.signature is not problem.signature:

@@ -46,11 +46,11 @@ class Samples:
         }
         self._carried: Fields = {}
         self._fixed: Fields = {}
+        self._orders: dict[int, np.ndarray] = {}
         if count := settings.training_samples:
-            size = sum(layout.size for layout in signature.inputs.values())
-            memory.require(16 * count * size, "The training set", "Use fewer training samples.")
-            self._fixed = problem.sample(count, Stream.TRAINING.generator(self._seed, 2))
-            self._orders: dict[int, np.ndarray] = {}
+            size = 16 * count * signature.input_size
+            memory.require(size, "The training set", "Use fewer training samples.")
+            self._fixed = problem.sample(count, Stream.FIXED_SET.generator(self._seed))
 
     def draw(self, step: int, progress: float = 1.0) -> Fields:
         fresh = batches.convert(batches.select(self._whole_batch(step), self._rows), self._device)
@@ -70,7 +70,7 @@ class Samples:
 
     def _whole_batch(self, step: int) -> Fields:
         if not self._fixed:
-            return self._problem.sample(self._batch, Stream.TRAINING.generator(self._seed, 0, step))
+            return self._problem.sample(self._batch, Stream.BATCHES.generator(self._seed, step))
         count = batches.batch_size(self._fixed)
         places = [divmod(step * self._batch + row, count) for row in range(self._batch)]
         self._orders = {epoch: self._order(epoch, count) for epoch in dict(places)}
@@ -79,7 +79,7 @@ class Samples:
     def _order(self, epoch: int, count: int) -> np.ndarray:
         if epoch in self._orders:
             return self._orders[epoch]
-        return Stream.TRAINING.generator(self._seed, 3, epoch).permutation(count)
+        return Stream.EPOCHS.generator(self._seed, epoch).permutation(count)
 
     @torch.no_grad()
     def visit(self, solution: Fields, inputs: Fields) -> None:
