@@ -1,7 +1,7 @@
 """How well the error estimate tracks the true error, what it costs, and what polishing saves.
 
-The true error is the distance from ``problem.solve``. Times are processor time for one sample.
-Samples for which Newton's method fails are left out.
+The true error is the distance from ``problem.solve``. Times are processor time for one sample,
+on one thread. Samples for which Newton's method fails are left out.
 """
 
 import time
@@ -98,6 +98,7 @@ def main(
         samples: The number of samples from each distribution.
     """
     folders = trained({"stokes": stokes, "darcy": darcy, "cavity": cavity})
+    torch.set_num_threads(1)
     print_table(row for run in folders.items() for row in inside_and_outside(*run, samples))
 
 

@@ -35,6 +35,8 @@ class SparseTerm:
             return self._evaluate(*used)
         # Only one chunk's values at the points exist at a time, in the backward pass too.
         chunks = zip(*(x.split(BATCH_CHUNK) for x in used), strict=True)
+        if not any(x.requires_grad for x in used):  # The first checkpoint imports for a second.
+            return torch.cat([self._evaluate(*x) for x in chunks])
         return torch.cat([checkpoint(self._evaluate, *x, use_reentrant=False) for x in chunks])
 
     def _evaluate(self, *used: Tensor) -> Tensor:
