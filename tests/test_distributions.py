@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 from scipy import stats
 
+import fxpils as fx
 from fxpils.discrete import samplers
 from fxpils.errors import InputError
-from fxpils.fem import distributions as fx
 from fxpils.fem.spaces import layout_of
 
 

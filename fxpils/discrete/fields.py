@@ -97,6 +97,14 @@ def nodes_of(part: Part) -> Nodes:
     return part.nodes
 
 
+def dof_volumes(parts: list[Part]) -> np.ndarray:
+    """The diagonal of the mass matrix, over the dofs that these parts make up."""
+    volumes = np.zeros(sum(part.dofs.size for part in parts))
+    for part in parts:
+        volumes[part.dofs] = part.mass.diagonal()[:, None]
+    return volumes
+
+
 @dataclass(eq=False)
 class Layout:
     """The parts of one field."""

@@ -11,7 +11,7 @@ from fxpils import memory
 from fxpils.discrete.constraints import Constraint
 from fxpils.discrete.form import BatchedForm
 from fxpils.errors import InputError
-from fxpils.fem.distributions import Distribution
+from fxpils.fem.distributions.base import Distribution
 from fxpils.fem.forms import fix_quadrature
 from fxpils.fem.spaces import Coefficient
 

@@ -20,7 +20,7 @@ from fxpils.errors import InputError, SolveError
 from fxpils.fem import arguments
 from fxpils.fem.assembler import Assembler, sample_at
 from fxpils.fem.boundary import Boundary
-from fxpils.fem.distributions import Distribution
+from fxpils.fem.distributions.base import Distribution
 from fxpils.fem.estimation import ErrorEstimator
 from fxpils.fem.features import boundary_features
 from fxpils.fem.forms import discretize

@@ -9,7 +9,7 @@ from scipy.cluster.vq import kmeans
 from torch import Tensor
 
 from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
+from fxpils.discrete.fields import Fields, dof_volumes
 from fxpils.discrete.linear import Table
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
@@ -86,9 +86,7 @@ def find_anchors(
 
 def _probed_dofs(signature: Signature, name: str) -> np.ndarray:
     """Dofs drawn by volume. Where a mesh is graded most dofs crowd together, and all agree."""
-    volumes, support = np.zeros(signature.inputs[name].size), signature.support[name]
-    for part in signature.inputs[name].parts:
-        volumes[part.dofs] = part.mass.diagonal()[:, None]
+    volumes, support = dof_volumes(signature.inputs[name].parts), signature.support[name]
     chances = volumes[support] / volumes[support].sum()
     count = min(len(support), PROBED_DOFS)
     return np.random.default_rng(0).choice(support, count, replace=False, p=chances)

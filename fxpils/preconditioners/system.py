@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxpils.discrete.constraints import Gauge
-from fxpils.discrete.fields import Part, nodes_of
+from fxpils.discrete.fields import Part, dof_volumes, nodes_of
 from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.signature import Signature
 
@@ -36,11 +36,7 @@ class System:
 
     @cached_property
     def volumes(self) -> np.ndarray:
-        """The diagonal of the mass matrix."""
-        volumes = np.zeros(len(self.free))
-        for part in self.parts:
-            volumes[part.dofs] = part.mass.diagonal()[:, None]
-        return volumes
+        return dof_volumes(self.parts)
 
     @cached_property
     def gauge(self) -> Gauge | None:
