@@ -26,7 +26,7 @@ ERRORS = {
 
 def measure(name: str, seeds: int, options: dict[str, Any]) -> dict[str, Any]:
     problem = from_script(name)
-    problem.test_case = functools.cache(problem.test_case)  # The seeds share their references.
+    problem.references = functools.cache(problem.references)  # The seeds share the solves.
     folders = [None if seed or options else RUNS / name for seed in range(seeds)]
     runs = [
         fx.train(problem, seed=seed, out=out, overwrite=True, quiet=True, **options).metrics

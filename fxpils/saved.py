@@ -11,16 +11,16 @@ from typing import Any, NoReturn
 import h5py
 
 from fxpils import memory
-from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
 from fxpils.discrete.problem import BaseProblem, DiscreteProblem, batches_of_test
-from fxpils.discrete.program import Program
+from fxpils.discrete.program import PointMap, Program
 from fxpils.discrete.quadrature import QuadratureTerm
+from fxpils.discrete.references import References
 from fxpils.discrete.samplers import GaussianSampler, RowSampler, SineSampler, UniformSampler
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.sparse import SparseTerm
-from fxpils.errors import InputError, SolveError
+from fxpils.errors import InputError
 from fxpils.losses.selection import NORMS, select_loss
 from fxpils.models import files
 from fxpils.models.operator import Operator
@@ -28,9 +28,6 @@ from fxpils.paths import has_hdf5_suffix
 from fxpils.preconditioners.design import Design
 from fxpils.preconditioners.metric import CLASSES, Metric
 from fxpils.storage import Format
-
-StoredTest = tuple[Fields, list[Fields]] | str
-"""A test batch's inputs and trajectory, or the reason why its solve failed."""
 
 
 @dataclass(eq=False)
@@ -51,7 +48,7 @@ class SavedProblem(BaseProblem):
     design: Design
     metric: Metric
     frozen_at: str | None
-    tests: list[StoredTest]
+    tests: list[References]
     test_samples: int
 
     def __post_init__(self) -> None:
@@ -66,11 +63,8 @@ class SavedProblem(BaseProblem):
         """Nothing, since all that is left of the Jacobian is the stored preconditioner."""
         return set()
 
-    def test_case(self, index: int, count: int) -> tuple[Fields, list[Fields]]:
-        if isinstance(case := self.tests[index], str):
-            raise SolveError(case)
-        inputs, *trajectory = (batches.select(f, slice(count)) for f in (case[0], *case[1]))
-        return inputs, trajectory
+    def references(self, index: int, count: int) -> References:
+        return self.tests[index].first(count)
 
     def solve(self, inputs: Fields, guess: Fields | None = None) -> NoReturn:
         raise InputError(
@@ -92,15 +86,18 @@ class SavedProblem(BaseProblem):
                 raise self._mismatch(name, choice)
         return self.metric
 
-    def check_options(self, schur_weight: float | None, test_samples: int | None) -> None:
-        """Refuse a run's options that the file cannot honour. ``None`` takes the file's value."""
-        if schur_weight not in (None, self.design.schur_weight):
-            raise self._mismatch("schur_weight", schur_weight)
-        if (test_samples or 0) > self.test_samples:
+    def schur_weight(self, wanted: float | None) -> float:
+        if wanted not in (None, self.design.schur_weight):
+            raise self._mismatch("schur_weight", wanted)
+        return self.design.schur_weight
+
+    def test_size(self, wanted: int | None) -> int:
+        if (wanted or 0) > self.test_samples:
             raise InputError(
-                f"This problem was saved with {self.test_samples} test samples, not "
-                f"{test_samples}. Ask for no more than that, or save it with more."
+                f"This problem was saved with {self.test_samples} test samples, not {wanted}. Ask "
+                "for no more than that, or save it with more."
             )
+        return self.test_samples if wanted is None else wanted
 
     def _mismatch(self, name: str, choice: Any) -> InputError:
         return InputError(
@@ -110,12 +107,12 @@ class SavedProblem(BaseProblem):
 
 
 SAMPLERS = (GaussianSampler, RowSampler, SineSampler, UniformSampler)
-FORMS = (BatchedForm, MatrixTerm, ScaledTerm, QuadratureTerm, SparseTerm, Program)
+FORMS = (BatchedForm, MatrixTerm, ScaledTerm, QuadratureTerm, SparseTerm, Program, PointMap)
 FORMAT = Format(
     "fxpils problem",
     version=1,
     classes=(
-        *(SavedProblem, DiscreteProblem, Design),
+        *(SavedProblem, DiscreteProblem, Design, References),
         *(*SAMPLERS, *FORMS, *CLASSES, *files.FORMAT.classes),
     ),
 )
@@ -185,13 +182,12 @@ def _stored_design(design: Design, metric: Metric) -> Design:
     return design
 
 
-def _solve_tests(problem: BaseProblem, count: int) -> Iterator[StoredTest]:
+def _solve_tests(problem: BaseProblem, count: int) -> Iterator[References]:
     for index, size in batches_of_test(count):
-        try:
-            yield problem.test_case(index, size)
-        except SolveError as error:
-            warnings.warn(f"Test batch {index} is saved without a reference. {error}", stacklevel=1)
-            yield str(error)
+        references = problem.references(index, size)
+        for reason in references.failures.values():
+            warnings.warn(f"A test sample is saved without a reference. {reason}", stacklevel=1)
+        yield references
 
 
 def load_problem(path: str | Path) -> SavedProblem:

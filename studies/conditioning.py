@@ -7,7 +7,7 @@ from torch import Tensor
 
 import fxpils as fx
 from fxpils.discrete import batches
-from fxpils.discrete.maps import Composite
+from fxpils.discrete.linear import TwoWayMap
 from fxpils.preconditioners.builders import block_norm
 from fxpils.preconditioners.conditioning import condition_number
 from fxpils.preconditioners.design import first_states
@@ -19,7 +19,7 @@ from studies.page import Page
 from studies.runner import Runner
 
 
-class PublishedNorm(Composite):
+class PublishedNorm(TwoWayMap):
     """diag(A⁻¹, ω / diag(M_p)). The library's second block comes from the Jacobian instead."""
 
     def __init__(self, system: System, weight: float) -> None:
@@ -27,7 +27,7 @@ class PublishedNorm(Composite):
         pressure = system.parts[-1]
         self._dofs, self._weights = pressure.dofs.ravel(), weight / pressure.mass.diagonal()
 
-    def run(self, x: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         y = self._blocks.apply(x)
         y[:, self._dofs] = x[:, self._dofs] * x.new_tensor(self._weights)
         return y

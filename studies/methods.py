@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.discrete.linear import LinearMap
-from fxpils.discrete.maps import Composite
+from fxpils.discrete.linear import LinearMap, TwoWayMap
 
 
 class Method(NamedTuple):
@@ -27,7 +26,7 @@ class Method(NamedTuple):
     schur_weight: float = 16.0
 
 
-class Blend(Composite):
+class Blend(TwoWayMap):
     """(1 − t) I + t A⁻¹."""
 
     def __init__(self, problem: Any, share: float) -> None:
@@ -35,7 +34,7 @@ class Blend(Composite):
         self._inverse: LinearMap = exact.metric.preconditioners[0]
         self._share = share
 
-    def run(self, x: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         return x.lerp(self._inverse(x, transpose), self._share)
 
 

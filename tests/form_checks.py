@@ -84,6 +84,11 @@ def positional(batched, names):
     return lambda *tensors: batched(dict(zip(names, tensors, strict=True)))
 
 
+def discretized(form, varying, budget):
+    with mock.patch.object(term, "_ENTRIES_PER_ROW", budget):
+        return discretize(form, varying)
+
+
 def check(form, varying):
     """Compare the values, the Jacobian's action and its transpose with DOLFINx's."""
     fields, steps = random_fields(varying), random_fields(varying, seed=1)
@@ -102,8 +107,7 @@ def check(form, varying):
     seed = torch.tensor(np.random.default_rng(2).uniform(0.5, 1, expected.shape))
 
     for budget in (0, 1000):  # With no sparse terms, and with all that are possible.
-        with mock.patch.object(term, "_ENTRIES_PER_ROW", budget):
-            evaluate = positional(discretize(form, varying), varying)
+        evaluate = positional(discretized(form, varying, budget), varying)
         assert_close(evaluate(*point), residual)
         assert_close(torch.autograd.functional.jvp(evaluate, point, step)[1], expected)
         _, gradients = torch.autograd.functional.vjp(evaluate, point, seed)

@@ -26,7 +26,7 @@ from sample_forms import (
 )
 from ufl import ds, dx, exp, grad, inner
 
-from fxpils.discrete import quadrature
+from fxpils.discrete import integral, quadrature
 from fxpils.discrete.form import MatrixTerm, ScaledTerm
 from fxpils.discrete.sparse import SparseTerm
 from fxpils.fem.forms import discretize, folding
@@ -75,10 +75,30 @@ def test_chunks_and_single_precision_change_nothing(form, degree, monkeypatch):
 
     expected = value_and_gradient(torch.float64)
     monkeypatch.setattr(quadrature, "_THREAD_CHUNK", 500)
-    monkeypatch.setattr(quadrature, "BATCH_CHUNK", 16)
-    monkeypatch.setattr(quadrature, "_KEPT", 2000)
+    monkeypatch.setattr(integral, "_SAMPLES_AT_ONCE", 16)
+    monkeypatch.setattr(integral, "_KEPT", 2000)
     for actual, reference in zip(value_and_gradient(torch.float32), expected, strict=True):
         assert_close(actual, reference.numpy(), 1e-5)
+
+
+@pytest.mark.parametrize("form", [darcy, reaction, conduction, interior_penalty])
+def test_a_backward_pass_can_be_repeated_and_leaves_the_fields_alone(form):
+    s = setting("triangle", ("DG", 2))
+    fields = {name: x.requires_grad_() for name, x in random_fields(s.varying).items()}
+    total = discretize(form(s), s.varying)(fields).square().sum()
+    first, second = (torch.autograd.grad(total, fields["u"], retain_graph=True)[0] for _ in "12")
+    assert torch.equal(first, second)
+    assert all(torch.equal(x, fields[name]) for name, x in random_fields(s.varying).items())
+
+
+def test_a_fractional_power_and_its_derivatives_are_zero_at_zero():
+    s = setting()
+    u = torch.zeros(1, s.u.x.array.size, dtype=torch.float64, requires_grad=True)
+    total = discretize(s.u**2.5 * s.v * dx, {"u": s.u})({"u": u}).sum()
+    (plain,) = torch.autograd.grad(total, u, retain_graph=True)
+    (first,) = torch.autograd.grad(total, u, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), u)
+    assert total == 0 and not (plain.any() or first.any() or second.any())
 
 
 def test_a_small_domain_far_from_the_origin_keeps_its_digits():

@@ -5,7 +5,16 @@ import pytest
 import sample_forms as forms
 import torch
 import ufl
-from form_checks import assemble, assert_close, check, random_fields, setting, tags
+from form_checks import (
+    assemble,
+    assert_close,
+    check,
+    discretized,
+    positional,
+    random_fields,
+    setting,
+    tags,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ufl import div, dot, dS, ds, dx, grad, sin
@@ -80,13 +89,16 @@ OPERATORS = [
 ]
 
 
-def expressions(depth):
+SMOOTH = [*OPERATORS[:4], lambda a, b: ufl.exp(a / 9) * b, lambda a, b: (1 + a**2) ** 0.3 + b]
+
+
+def expressions(depth, operators=OPERATORS):
     if depth == 0:
         return st.sampled_from(LEAVES)
-    operand = expressions(depth - 1)
+    operand = expressions(depth - 1, operators)
     return st.builds(
         lambda operator, a, b: lambda s: operator(a(s), b(s)),
-        st.sampled_from(OPERATORS),
+        st.sampled_from(operators),
         operand,
         operand | st.sampled_from(LEAVES),
     )
@@ -106,6 +118,26 @@ def test_generated_forms_match_dolfinx(cell, element, measure, source, flux):
     if measure is dS:
         integrand = integrand("+") + s.k * integrand("-")
     check(integrand * measure(degree=3), s.varying)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["triangle", "quadrilateral"]),
+    st.sampled_from([("Lagrange", 1), ("Lagrange", 2), ("DG", 0)]),
+    st.sampled_from([dx, ds]),
+    expressions(1, SMOOTH),
+    expressions(2, SMOOTH),
+)
+def test_sparse_terms_have_the_derivatives_of_quadrature_terms(cell, element, measure, a, b):
+    s = setting(cell, element)
+    square = (s.u + s.k).dx(0) ** 2  # The same at all points of a linear element.
+    form = square * ((s.k + a(s)) * s.v + b(s) * s.v.dx(1)) * measure(degree=3)
+    point, results = tuple(random_fields(s.varying).values()), []
+    for budget in (0, 1000):
+        evaluate = positional(discretized(form, s.varying, budget), s.varying)
+        value, gradients = torch.autograd.functional.vjp(evaluate, point, point[0])
+        results.append(torch.cat([value, *gradients], dim=1))
+    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-10 * results[0].abs().max())
 
 
 def test_blocks_of_a_mixed_function_space():

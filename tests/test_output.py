@@ -16,9 +16,9 @@ from mpi4py import MPI
 from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.errors import InputError
 from fxpils.fem.spaces import layout_of, mesh_nodes
-from fxpils.output.grid import Grid
 from fxpils.output.pictures import plot_comparison, plot_curves
 from fxpils.output.raster import Raster
+from fxpils.output.refinement import Refinement
 from fxpils.output.xdmf import write_xdmf
 
 CELLS = ["interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"]
@@ -75,7 +75,7 @@ def test_polynomials_survive(tmp_path, cell, degree):
 @pytest.mark.parametrize("cell", CELLS)
 def test_cells_are_in_vtk_order_and_fill_the_domain(cell, degree):
     domain = unit_mesh(cell)
-    grid = Grid(mesh_nodes(domain), [space(domain, ("P", degree))[0].parts[0].nodes])
+    grid = Refinement(mesh_nodes(domain), [space(domain, ("P", degree))[0].parts[0].nodes])
     reference = basix.ufl.element("P", cell, min(degree, 2)).basix_element.points
     x = grid.points[grid.cells[:, perm_vtk(mesh.CellType[cell], len(reference))]]
     affine = np.pad(reference, [(0, 0), (0, 1)], constant_values=1)

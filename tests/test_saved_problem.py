@@ -1,6 +1,7 @@
 """Saved problems, which train in a process where the solvers cannot be imported."""
 
 import dataclasses
+import itertools
 import json
 import subprocess
 import sys
@@ -142,7 +143,7 @@ def test_around_linearises_at_the_predictions(problems, folder, tmp_path):
 
 def test_what_cannot_be_saved_is_refused_before_the_test_solves(problems, tmp_path, monkeypatch):
     problem, path = problems["coefficient"], tmp_path / "p.h5"
-    monkeypatch.setattr(problem, "test_case", None)
+    monkeypatch.setattr(problem, "references", None)
     with pytest.raises(fx.InputError, match="hypre"):
         problem.save(path, preconditioner="hypre")
     with pytest.raises(fx.InputError, match="'supervised' cannot be saved"):
@@ -153,6 +154,26 @@ def test_what_cannot_be_saved_is_refused_before_the_test_solves(problems, tmp_pa
     with pytest.raises(fx.InputError, match="'k' is Python code"):
         problem.save(path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_solve_costs_a_saved_problem_only_its_sample(problems, tmp_path, monkeypatch):
+    problem = problems["nonlinear"]
+    whole, solve, calls = problem.references(0, 4), problem.newton.solve, itertools.count()
+
+    def flaky(*arguments):
+        if next(calls) == 1:
+            raise fx.SolveError("it diverged")
+        return solve(*arguments)
+
+    monkeypatch.setattr(problem.newton, "solve", flaky)
+    with pytest.warns(UserWarning, match="test sample 1 failed"):
+        problem.save(tmp_path / "p.h5", test_samples=4)
+    saved = fx.load_problem(tmp_path / "p.h5")
+    for count, rows in (1, [0]), (2, [0]), (4, [0, 2, 3]):
+        found = saved.references(0, count)
+        assert len(found.failures) == count - len(rows)
+        torch.testing.assert_close(found.inputs, {n: x[rows] for n, x in whole.inputs.items()})
+        torch.testing.assert_close(found.states[0]["u"], whole.states[0]["u"][rows])
 
 
 def test_a_file_is_replaced_only_when_asked(problems, tmp_path):

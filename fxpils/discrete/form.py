@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.integral import Integral
 from fxpils.discrete.linear import SparseMap, Table, as_columns
 from fxpils.discrete.quadrature import QuadratureTerm
-from fxpils.discrete.sparse import SparseTerm
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class MatrixTerm:
 class ScaledTerm:
     """A form times one number per sample, such as a function of varying ``Constant``s."""
 
-    factor: QuadratureTerm | SparseTerm
+    factor: Integral
     form: "BatchedForm"
 
     def __call__(self, fields: Fields) -> Tensor:
@@ -52,7 +52,7 @@ class BatchedForm:
     """A fixed vector plus terms that depend on the fields. No boundary conditions are applied."""
 
     vector: Table
-    terms: list[MatrixTerm | ScaledTerm | QuadratureTerm | SparseTerm]
+    terms: list[MatrixTerm | ScaledTerm | Integral]
 
     def __call__(self, fields: Fields) -> Tensor:
         """The assembled vectors, ``(batch, test dofs)``, or ``(batch, 1)`` for a functional."""

@@ -23,15 +23,34 @@ class LinearMap(ABC):
     def apply_transpose(self, x: Tensor) -> Tensor:
         """Its transpose, which is the backward pass."""
 
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
+        """One of those two, which need not be differentiable."""
+        return self.apply_transpose(x) if transpose else self.apply(x)
+
     def __call__(self, x: Tensor, transpose: bool = False) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.multiply(x, transpose)
         return _Apply.apply(x, self, transpose)
+
+
+class TwoWayMap(LinearMap):
+    """A map with one method for itself and its transpose."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor: ...
+
+    def apply(self, x: Tensor) -> Tensor:
+        return self.multiply(x, transpose=False)
+
+    def apply_transpose(self, x: Tensor) -> Tensor:
+        return self.multiply(x, transpose=True)
 
 
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, linear_map: LinearMap, transpose: bool) -> Tensor:
         ctx.linear_map, ctx.transpose = linear_map, transpose
-        return linear_map.apply_transpose(x) if transpose else linear_map.apply(x)
+        return linear_map.multiply(x, transpose)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -66,7 +85,7 @@ class Table:
 
 
 @dataclass(eq=False)
-class SparseMap(LinearMap):
+class SparseMap(TwoWayMap):
     """Multiplication by a sparse matrix.
 
     The kernels are fastest with the batch innermost. Results stay that way, as transposed views,
@@ -79,12 +98,6 @@ class SparseMap(LinearMap):
         self.matrix = sp.csr_array(self.matrix)
         self.matrix.sum_duplicates()
         self._tensors: dict[tuple[torch.dtype, torch.device, bool], Tensor] = {}
-
-    def apply(self, x: Tensor) -> Tensor:
-        return self.multiply(x, transpose=False)
-
-    def apply_transpose(self, x: Tensor) -> Tensor:
-        return self.multiply(x, transpose=True)
 
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         """The product as a new tensor. Like the two methods below, it is not differentiable."""

@@ -12,11 +12,13 @@ import torch
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.form import BatchedForm
+from fxpils.discrete.references import References
 from fxpils.discrete.samplers import Sampler
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
-from fxpils.errors import InputError
+from fxpils.errors import InputError, SolveError
 
+SCHUR_WEIGHT = 8.0
 TEST_BATCH = 8
 MOST_TEST_SAMPLES = 256
 TESTED_DOFS = 8_000_000  # Over all samples. Solving for them takes a few minutes at most.
@@ -135,9 +137,31 @@ class BaseProblem(ABC):
     def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
         """The finite-element solution of each sample."""
 
-    @abstractmethod
-    def test_case(self, index: int, count: int) -> tuple[Fields, list[Fields]]:
-        """The first ``count`` inputs of one batch of the test stream, and their trajectories."""
+    def trajectory(self, inputs: Fields, steps: int) -> list[Fields]:
+        """The finite-element solution after each of ``steps`` time steps."""
+        if steps < 1 or (steps > 1 and not self.signature.feedback):
+            raise InputError(
+                f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
+                "problem with feedback=."
+            )
+        solutions = []
+        for _ in range(steps):
+            solutions.append(self.solve(inputs))
+            inputs = self.signature.advance(solutions[-1], inputs)
+        return solutions
+
+    def references(self, index: int, count: int) -> References:
+        """The first ``count`` samples of one batch of the test stream, solved."""
+        inputs = self.discrete.test_inputs(index, count)
+        solved, failures = {}, {}
+        for position, sample in enumerate(batches.chunks(inputs, 1)):
+            try:
+                solved[position] = self.trajectory(sample, self.discrete.horizon)
+            except (SolveError, InputError) as error:
+                name = f"of test sample {index * TEST_BATCH + position}"
+                failures[position] = str(error).replace("of sample 0", name)
+        states = [batches.concatenate(step) for step in zip(*solved.values(), strict=True)]
+        return References(batches.select(inputs, list(solved)), states, failures)
 
     @property
     def is_linear(self) -> bool:
@@ -149,11 +173,14 @@ class BaseProblem(ABC):
         """Whether the Jacobian depends on the unknowns, or on those of the previous time step."""
         return bool(self.jacobian_reads & {*self.signature.unknowns, *self.signature.feedback})
 
-    @property
-    def default_test_samples(self) -> int:
-        """Whole batches, fewer on a large mesh, where each sample is an expensive solve."""
+    def test_size(self, wanted: int | None) -> int:
+        """The number of test samples. A large mesh, where each is a dear solve, has fewer."""
         affordable = TESTED_DOFS // self.signature.size // TEST_BATCH * TEST_BATCH
-        return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable))
+        return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable)) if wanted is None else wanted
+
+    def schur_weight(self, wanted: float | None) -> float:
+        """The weight of a saddle point's constraint in the block norm."""
+        return SCHUR_WEIGHT if wanted is None else wanted
 
     def stored_metric(self, design: Any) -> Any:
         """The loss's P and B for those choices, if the problem brings them along."""

@@ -7,11 +7,10 @@ import numpy as np
 import scipy.sparse as sp
 import ufl
 from dolfinx import fem
-from dolfinx.fem import petsc
 from ufl.algorithms import expand_derivatives
 
 from fxpils.discrete.fields import Fields
-from fxpils.fem.assembly import compile_form
+from fxpils.fem.assembly import BilinearForm, compile_form
 from fxpils.fem.spaces import Coefficient, values_of
 
 Blocks = Sequence[Sequence[ufl.Form | None]]
@@ -20,23 +19,6 @@ Sample = dict[str, np.ndarray]
 
 def sample_at(fields: Fields, index: int) -> Sample:
     return {name: values[index].numpy() for name, values in fields.items()}
-
-
-class _Block:
-    """A bilinear form with a matrix that is allocated once, and filled once if nothing varies."""
-
-    def __init__(self, form: ufl.Form, varies: bool) -> None:
-        self._form, self._varies = compile_form(form), varies
-        rows, columns = (space.dofmap.index_map_bs for space in self._form.function_spaces)
-        # Entries go in faster as whole blocks.
-        self._matrix = petsc.create_matrix(self._form, "baij" if rows == columns > 1 else "aij")
-
-    def assemble(self) -> sp.csr_array:
-        if self._varies or not self._matrix.isAssembled():
-            self._matrix.zeroEntries()
-            petsc.assemble_matrix(self._matrix, self._form)
-            self._matrix.assemble()
-        return sp.csr_array(self._matrix.getValuesCSR()[::-1], self._matrix.getSize())
 
 
 class Assembler:
@@ -91,12 +73,16 @@ class Assembler:
         return [compile_form(form) for form in self.forms]
 
     @cached_property
-    def _compiled_jacobian(self) -> list[list[_Block | None]]:
+    def _compiled_jacobian(self) -> list[list[BilinearForm | None]]:
         return self._compile(self.derivatives)
 
-    def _compile(self, blocks: Blocks) -> list[list[_Block | None]]:
+    @cached_property
+    def _compiled_preconditioning(self) -> list[list[BilinearForm | None]]:
+        return self._compile(self._preconditioning or [])
+
+    def _compile(self, blocks: Blocks) -> list[list[BilinearForm | None]]:
         return [
-            [None if form is None else _Block(form, bool(self._reads(form))) for form in row]
+            [None if form is None else BilinearForm(form, bool(self._reads(form))) for form in row]
             for row in blocks
         ]
 
@@ -130,10 +116,9 @@ class Assembler:
 
     def preconditioning_matrix(self, state: np.ndarray) -> sp.csr_array | None:
         self._set_state(state)
-        blocks = self._preconditioning
-        return self._matrix(self._compile(blocks)) if blocks else None
+        return self._matrix(self._compiled_preconditioning) if self._preconditioning else None
 
-    def _matrix(self, blocks: list[list[_Block | None]]) -> sp.csr_array:
+    def _matrix(self, blocks: list[list[BilinearForm | None]]) -> sp.csr_array:
         sizes = [values_of(unknown).size for unknown in self._unknowns]
         rows = [
             [

@@ -8,6 +8,8 @@ import ufl
 from dolfinx import fem, jit
 from dolfinx.fem import petsc
 
+from fxpils.preconditioners.petsc import scipy_matrix
+
 
 def compile_form(form: ufl.Form) -> fem.Form:
     """The one place where fxpils calls the form compiler.
@@ -26,13 +28,25 @@ def compile_form(form: ufl.Form) -> fem.Form:
         return fem.form(form, jit_options={"cache_dir": folder})
 
 
-def assemble_matrix(form: fem.Form) -> sp.csr_array:
-    matrix = petsc.assemble_matrix(form)
-    matrix.assemble()
-    starts, columns, values = matrix.getValuesCSR()
-    shape = matrix.getSize()
-    matrix.destroy()
-    return sp.csr_array((values, columns, starts), shape)
+class BilinearForm:
+    """A form with a matrix that is allocated once, and filled once unless it ``varies``."""
+
+    def __init__(self, form: ufl.Form, varies: bool = False) -> None:
+        self._form, self._varies = compile_form(form), varies
+        rows, columns = (space.dofmap.index_map_bs for space in self._form.function_spaces)
+        # Entries go in faster as whole blocks.
+        self._matrix = petsc.create_matrix(self._form, "baij" if rows == columns > 1 else "aij")
+
+    def assemble(self) -> sp.csr_array:
+        if self._varies or not self._matrix.isAssembled():
+            self._matrix.zeroEntries()
+            petsc.assemble_matrix(self._matrix, self._form)
+            self._matrix.assemble()
+        return scipy_matrix(self._matrix)
+
+
+def assemble_matrix(form: ufl.Form) -> sp.csr_array:
+    return BilinearForm(form).assemble()
 
 
 def assemble_vector(form: fem.Form) -> np.ndarray:

@@ -12,7 +12,7 @@ from dolfinx import fem, mesh
 
 from fxpils.discrete.constraints import Constraint
 from fxpils.discrete.fields import Layout, Nodes, nodes_of
-from fxpils.fem.assembly import assemble_matrix, compile_form
+from fxpils.fem.assembly import assemble_matrix
 from fxpils.fem.spaces import layout_of
 from fxpils.preconditioners.petsc import PetscSolver
 
@@ -30,7 +30,7 @@ def boundary_features(
     own = layout_of("features", fem.Function(space)).parts[0]
     nodes = nodes_of(own)
     trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
-    stiffness = assemble_matrix(compile_form(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx))
+    stiffness = assemble_matrix(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx)
 
     wall = np.zeros(len(own.dofs), bool)
     for part, name in parts.items():

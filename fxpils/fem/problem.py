@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import BaseProblem, DiscreteProblem, Stream
+from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem, DiscreteProblem, Stream
 from fxpils.discrete.scales import Scale, input_scales, unknown_scales
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
@@ -31,7 +31,6 @@ from fxpils.fem.nullspace import set_gauges
 from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
 from fxpils.models.operator import Operator
-from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.preconditioners.system import System
 from fxpils.ranks import world
 from fxpils.saved import save_problem
@@ -195,27 +194,6 @@ class Problem(BaseProblem):
     def _first_iterates(self, inputs: Fields) -> Fields:
         return self.signature.unstack(self._start(inputs))
 
-    def trajectory(self, inputs: Fields, steps: int) -> list[Fields]:
-        """The finite-element solution after each of ``steps`` time steps."""
-        if steps < 1 or (steps > 1 and not self.signature.feedback):
-            raise InputError(
-                f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
-                "problem with feedback=."
-            )
-        solutions = []
-        for _ in range(steps):
-            solutions.append(self.solve(inputs))
-            inputs = self.signature.advance(solutions[-1], inputs)
-        return solutions
-
-    def test_case(self, index: int, count: int) -> tuple[Fields, list[Fields]]:
-        """The first ``count`` inputs of one batch of the test stream, and their trajectories."""
-        inputs = self.discrete.test_inputs(index, count)
-        try:
-            return inputs, self.trajectory(inputs, self.discrete.horizon)
-        except InputError as error:  # A rare sample without a solution must not cost the operator.
-            raise SolveError(str(error)) from error
-
     def save(
         self,
         path: str | Path,
@@ -234,8 +212,14 @@ class Problem(BaseProblem):
         predictions of the operator ``around``, or else at generic states of the solution's size.
         Under ``mpirun`` every rank makes the call, and the first writes.
         """
-        count = self.default_test_samples if test_samples is None else test_samples
-        options = (preconditioner, loss, count, schur_weight, around, overwrite)
+        options = (
+            preconditioner,
+            loss,
+            self.test_size(test_samples),
+            schur_weight,
+            around,
+            overwrite,
+        )
         world().on_first(lambda: save_problem(self, Path(path), *options))
 
     def linearize(self, solution: Fields, inputs: Fields) -> System:

@@ -11,7 +11,7 @@ from dolfinx import fem, mesh
 
 from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.errors import InputError
-from fxpils.fem.assembly import assemble_matrix, compile_form
+from fxpils.fem.assembly import assemble_matrix
 
 Coefficient: TypeAlias = fem.Function | fem.Constant
 
@@ -72,7 +72,7 @@ def _parts(name: str, space: fem.FunctionSpace) -> Iterator[Part]:
     dofs = np.empty((len(points), cell_dofs.shape[2]), np.int64)
     dofs[nodes.cells] = cell_dofs
     mass = ufl.TrialFunction(scalar) * ufl.TestFunction(scalar) * ufl.dx
-    yield Part(name, dofs, nodes, assemble_matrix(compile_form(mass)))
+    yield Part(name, dofs, nodes, assemble_matrix(mass))
 
 
 def _cell_dofs(space: fem.FunctionSpace) -> np.ndarray:

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import BaseProblem
+from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem
 from fxpils.errors import InputError
-from fxpils.preconditioners.design import SCHUR_WEIGHT, Design, Norm, first_states
+from fxpils.preconditioners.design import Design, Norm, first_states
 
 
 class PreconditionedLoss(nn.Module):

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.errors import InputError
 from fxpils.output.cells import named_parts
-from fxpils.output.grid import Grid
+from fxpils.output.refinement import Refinement
 
 _MARK = "fxpils_xdmf"
 
@@ -41,7 +41,7 @@ def write_xdmf(
     data_path = _data_path(path)
     parts = _parts(mesh, fields)
     times = _times(times, [len(values) for _, values in parts.values()])
-    grid = Grid(mesh, [part.nodes for part, _ in parts.values() if part.nodes])
+    grid = Refinement(mesh, [part.nodes for part, _ in parts.values() if part.nodes])
 
     root = ET.Element("Xdmf", Version="3.0")
     series = ET.SubElement(
@@ -129,7 +129,7 @@ def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
     return times
 
 
-def _mesh(data: h5py.File, grid: Grid) -> ET.Element:
+def _mesh(data: h5py.File, grid: Refinement) -> ET.Element:
     element = ET.Element("Grid", Name="mesh", GridType="Uniform")
     count, nodes = map(str, grid.cells.shape)
     ET.SubElement(
@@ -143,7 +143,9 @@ def _mesh(data: h5py.File, grid: Grid) -> ET.Element:
     return element
 
 
-def _attribute(data: h5py.File, grid: Grid, name: str, part: Part, field: np.ndarray) -> ET.Element:
+def _attribute(
+    data: h5py.File, grid: Refinement, name: str, part: Part, field: np.ndarray
+) -> ET.Element:
     values = field[part.dofs].astype(np.float64)
     if part.nodes is None:
         center, values = "Cell", values.repeat(len(grid.cells), axis=0)

@@ -11,7 +11,7 @@ import torch
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import LinearMap
-from fxpils.discrete.problem import BaseProblem, Stream
+from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem, Stream
 from fxpils.discrete.scales import Scaling
 from fxpils.errors import InputError
 from fxpils.preconditioners.anchors import Anchors, find_anchors
@@ -23,7 +23,6 @@ from fxpils.preconditioners.variation import Variation
 Norm = Literal["auto", "mass", "euclidean", "dual"]
 
 AVERAGED_STATES = 6
-SCHUR_WEIGHT = 8.0
 # A rescaling has to narrow the samples' spectra by this factor. It does for smooth coefficients;
 # across a jump it does harm, more so on finer meshes.
 LEAST_GAIN = 1.3

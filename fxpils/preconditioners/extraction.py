@@ -7,7 +7,7 @@ from petsc4py import PETSc
 from fxpils.discrete.linear import LinearMap, SparseMap, Table
 from fxpils.discrete.maps import Chain
 from fxpils.errors import InputError
-from fxpils.preconditioners.petsc import PetscMap
+from fxpils.preconditioners.petsc import PetscMap, scipy_matrix
 from fxpils.preconditioners.portable import Cycle, Direct, Level
 
 LARGEST_COARSE_LEVEL = 2000  # Its inverse is held as full matrices.
@@ -79,6 +79,6 @@ def _solve(ksp: PETSc.KSP, right: np.ndarray) -> np.ndarray:
 
 
 def _matrix(operator: PETSc.Mat) -> sp.csr_array:
-    matrix = sp.csr_array(operator.getValuesCSR()[::-1], operator.getSize())
+    matrix = scipy_matrix(operator)
     matrix.eliminate_zeros()
     return matrix

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import LinearMap, through_numpy
+from fxpils.discrete.linear import LinearMap, TwoWayMap, through_numpy
 from fxpils.errors import InputError
 from fxpils.preconditioners.factorisation import Factorisation
 from fxpils.preconditioners.metric import Metric
@@ -37,16 +37,10 @@ class IndividualMetric(Metric):
 
 
 @dataclass(eq=False)
-class _Inverses(LinearMap):
+class _Inverses(TwoWayMap):
     factorisations: list[Factorisation]
 
-    def apply(self, x: Tensor) -> Tensor:
-        return self._solve(x, transpose=False)
-
-    def apply_transpose(self, x: Tensor) -> Tensor:
-        return self._solve(x, transpose=True)
-
-    def _solve(self, x: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         def solve(rows: np.ndarray) -> np.ndarray:
             pairs = zip(self.factorisations, rows, strict=True)
             return np.stack([inverse.correction(row, transpose) for inverse, row in pairs])

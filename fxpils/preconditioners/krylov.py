@@ -7,9 +7,10 @@ import scipy.sparse.linalg as sla
 import torch
 
 from fxpils.discrete.linear import LinearMap
+from fxpils.discrete.maps import Scaled
+from fxpils.discrete.problem import SCHUR_WEIGHT
 from fxpils.errors import InputError
 from fxpils.preconditioners.choice import build
-from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.preconditioners.factorisation import Factorisation, Inverse
 from fxpils.preconditioners.system import System
 
@@ -65,8 +66,8 @@ class Krylov(Inverse):
 
     def _precondition(self, residual: np.ndarray) -> np.ndarray:
         assert self._preconditioner
-        step = self._preconditioner(torch.from_numpy(self._factors * residual)[None])
-        return self.system.admissible(step * torch.as_tensor(self._factors))[0].numpy()
+        scaled = Scaled(self._preconditioner, torch.as_tensor(self._factors))
+        return self.system.admissible(scaled.apply(torch.from_numpy(residual)[None]))[0].numpy()
 
     def _iterate(self, residual: np.ndarray, negligible: float) -> np.ndarray | None:
         """Preconditioned from the left, so that what is minimised resembles the error."""

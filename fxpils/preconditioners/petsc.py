@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from petsc4py import PETSc
 from torch import Tensor
 
-from fxpils.discrete.linear import LinearMap, through_numpy
+from fxpils.discrete.linear import TwoWayMap, through_numpy
 from fxpils.errors import InputError
 from fxpils.preconditioners.checks import Inspector
 
@@ -112,7 +112,7 @@ class PetscSolver:
         return results
 
 
-class PetscMap(LinearMap):
+class PetscMap(TwoWayMap):
     """A PETSc solver that has been shown to be linear and to have a true transpose.
 
     Attributes:
@@ -140,11 +140,13 @@ class PetscMap(LinearMap):
                 "Use 'gamg', 'hypre' or 'lu', or options that make it symmetric."
             ) from error
 
-    def apply(self, x: Tensor) -> Tensor:
-        return through_numpy(self.solver.solve, x)
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
+        transpose = transpose and not self.symmetric
+        return through_numpy(lambda rows: self.solver.solve(rows, transpose), x)
 
-    def apply_transpose(self, x: Tensor) -> Tensor:
-        return through_numpy(lambda rows: self.solver.solve(rows, transpose=not self.symmetric), x)
+
+def scipy_matrix(matrix: PETSc.Mat) -> sp.csr_array:
+    return sp.csr_array(matrix.getValuesCSR()[::-1], matrix.getSize())
 
 
 def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:

@@ -8,8 +8,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg as sla
 from torch import Tensor
 
-from fxpils.discrete.linear import LinearMap, SparseMap, Table, as_columns, through_numpy
-from fxpils.discrete.maps import Composite
+from fxpils.discrete.linear import LinearMap, SparseMap, Table, TwoWayMap, as_columns, through_numpy
 
 
 @dataclass(eq=False)
@@ -54,7 +53,7 @@ class Level:
 
 
 @dataclass(eq=False)
-class Cycle(Composite):
+class Cycle(TwoWayMap):
     """A V-cycle on a whole batch. Its transpose is the same cycle with each matrix transposed.
 
     Attributes:
@@ -65,7 +64,7 @@ class Cycle(Composite):
     levels: list[Level]
     coarse: LinearMap
 
-    def run(self, x: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         # Sparse products want the batch innermost, and the steps between them keep that order.
         right, descent = as_columns(x).T, []
         for level in self.levels:
@@ -73,7 +72,7 @@ class Cycle(Composite):
             descent.append((level, right, x))
             residual = level.matrix.subtract_from(right, x, transpose)
             right = level.prolongation.apply_transpose(residual)
-        correction = self.coarse.apply_transpose(right) if transpose else self.coarse.apply(right)
+        correction = self.coarse.multiply(right, transpose)
         for level, right, x in reversed(descent):
             x = level.prolongation.add_to(x, correction, transpose=False)
             correction = level.improve(x, right, transpose)
@@ -81,7 +80,7 @@ class Cycle(Composite):
 
 
 @dataclass(eq=False)
-class Direct(Composite):
+class Direct(TwoWayMap):
     """The inverse of a matrix, which SciPy factorises on first use and applies on the host."""
 
     matrix: sp.csr_array
@@ -90,7 +89,7 @@ class Direct(Composite):
     def _factors(self) -> sla.SuperLU:
         return sla.splu(self.matrix.tocsc())
 
-    def run(self, x: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         def solve(rows: np.ndarray) -> np.ndarray:
             return self._factors.solve(rows.T, "T" if transpose else "N").T
 

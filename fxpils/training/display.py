@@ -73,8 +73,8 @@ def _describe_saved(problem: SavedProblem) -> Iterator[tuple[str, str]]:
     if problem.frozen_at:
         yield "Linearised", f"once, at {problem.frozen_at}; training cannot refresh that"
     text = f"{problem.test_samples} samples of {problem.discrete.horizon} step(s)"
-    failed = sum(isinstance(case, str) for case in problem.tests)
-    yield "Test set", text + (f"; {failed} batch(es) have no reference" if failed else "")
+    failed = sum(len(batch.failures) for batch in problem.tests)
+    yield "Test set", text + (f"; {failed} have no reference" if failed else "")
 
 
 def _describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:

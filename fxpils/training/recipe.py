@@ -25,7 +25,7 @@ class Recipe:
         self.peak_rate = settings.rate or (suited if settings.optimizer == "soap" else suited / 5)
         self._settings = settings
         kind = {"soap": Soap, "adam": torch.optim.Adam}[settings.optimizer]
-        self.optimizer: torch.optim.Optimizer = kind(self.parameters, lr=self.peak_rate)
+        self.optimizer: Soap | torch.optim.Adam = kind(self.parameters, lr=self.peak_rate)
 
     def objective(self, losses: Tensor) -> Tensor:
         """Each sample's term, from its loss relative to that of a constant prediction.

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from fxpils.discrete import batches
-from fxpils.discrete.problem import TEST_BATCH, BaseProblem, batches_of_test
-from fxpils.errors import InputError, SolveError
+from fxpils.discrete.problem import batches_of_test
 from fxpils.models.network import Network
 from fxpils.training.display import Display
 from fxpils.training.evaluation import Case, evaluate
@@ -53,7 +51,10 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
         mine = batches_of_test(count)[ranks.rank :: ranks.size]
         with display.bar("Testing") as advance:
             for done, (index, size) in enumerate(mine, 1):
-                yield from _solved(trainer.problem, index, size, failures)
+                references = trainer.problem.references(index, size)
+                failures.extend(references.failures.values())
+                if references.states:
+                    yield references.inputs, references.states
                 advance(done / len(mine), f"{count} samples against finite-element solves")
 
     evaluation = evaluate(trainer.operator, cases(), ranks) if count else None
@@ -67,23 +68,6 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
             f"the rest had no reference. {reasons[0]}"
         ).strip()
     return metrics, evaluation and evaluation.example
-
-
-def _solved(problem: BaseProblem, index: int, size: int, failures: list[str]) -> Iterator[Case]:
-    """One test batch, without the samples whose solves fail. Their reasons join ``failures``."""
-    try:
-        yield problem.test_case(index, size)
-        return
-    except SolveError as error:
-        if not hasattr(problem, "trajectory"):  # A saved problem cannot solve the others.
-            failures.append(str(error))
-            return
-    samples = batches.chunks(problem.discrete.test_inputs(index, size), 1)
-    for number, inputs in enumerate(samples, index * TEST_BATCH):
-        try:
-            yield inputs, problem.trajectory(inputs, problem.discrete.horizon)
-        except (SolveError, InputError) as error:
-            failures.append(str(error).replace("of sample 0", f"of test sample {number}"))
 
 
 def _versions() -> dict[str, str]:

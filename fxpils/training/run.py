@@ -18,9 +18,7 @@ from fxpils.errors import InputError
 from fxpils.losses.selection import select_loss
 from fxpils.models.network import DEFAULT, Network, network_class
 from fxpils.models.operator import Operator
-from fxpils.preconditioners.design import SCHUR_WEIGHT
 from fxpils.ranks import Ranks, world
-from fxpils.saved import SavedProblem
 from fxpils.training.checkpoint import Checkpoints
 from fxpils.training.display import Display, describe_metrics, describe_problem, table
 from fxpils.training.folder import RunFolder, claimed
@@ -81,15 +79,10 @@ def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
     settings = Settings(**options)
     if settings.resume and settings.out is None:
         raise InputError("There is nothing to resume without a folder. Name it with out=.")
-    if isinstance(problem, SavedProblem):
-        problem.check_options(settings.schur_weight, settings.test_samples)
-        weight, count = problem.design.schur_weight, problem.test_samples
-    else:
-        weight, count = SCHUR_WEIGHT, problem.default_test_samples
     return dataclasses.replace(
         settings,
-        schur_weight=weight if settings.schur_weight is None else settings.schur_weight,
-        test_samples=count if settings.test_samples is None else settings.test_samples,
+        schur_weight=problem.schur_weight(settings.schur_weight),
+        test_samples=problem.test_size(settings.test_samples),
     )
 
 

@@ -13,12 +13,15 @@ LARGEST_STACK = 50_000  # Numbers. Several stacks can be shared among ranks.
 RATE_FAN_IN = 9
 
 
-class Soap(torch.optim.Optimizer):
+class Soap:
     """SOAP with the matrices of one shape stacked, which matters when a step takes 20 ms.
 
     A parameter is a matrix of its first axis against the others. Each stack is one parameter
     group, whose state is kept with its first parameter. All that has one row or column is one
     group too, and gets plain Adam; nor is a very long side of a matrix rotated.
+
+    It has the methods of a torch optimiser that training uses, but not their base class, whose
+    first call spends over a second importing the compiler.
 
     Args:
         parameters: What to optimise.
@@ -40,14 +43,34 @@ class Soap(torch.optim.Optimizer):
             rows = len(parameter) if parameter.ndim else 1
             columns = real(parameter).numel() // max(rows, 1)
             stacks[(rows, columns) if min(rows, columns) > 1 else None].append(parameter)
-        groups = []
+        self.param_groups: list[dict[str, Any]] = []
+        self._parameters: list[Tensor] = []
+        self._state: dict[int, dict[str, Any]] = {}
         for sides, stack in stacks.items():
             count = max(1, LARGEST_STACK // math.prod(sides)) if sides else len(stack)
             for start in range(0, len(stack), count):
-                groups.append({"params": stack[start : start + count], "sides": sides})
-        super().__init__(groups, {"lr": lr, "betas": betas, "interval": interval})
+                members = stack[start : start + count]
+                group = {"params": members, "sides": sides, "first": len(self._parameters)}
+                self.param_groups.append(group | {"lr": lr, "betas": betas, "interval": interval})
+                self._parameters += members
 
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self._state}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._state = {
+            first: {
+                key: value.to(real(self._parameters[first])) if torch.is_tensor(value) else value
+                for key, value in state.items()
+            }
+            for first, state in saved["state"].items()
+        }
+
+    def step(self) -> None:
         for group in self.param_groups:
             self.step_group(group)
 
@@ -57,7 +80,7 @@ class Soap(torch.optim.Optimizer):
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = torch.cat([real(gradient).reshape(-1) for gradient in gradients])
         matrices = flat.view(-1, *sides) if sides else flat.view(1, 1, -1)
-        direction = _direction(matrices, self.state[parameters[0]], group).view(-1)
+        direction = _direction(matrices, self._state.setdefault(group["first"], {}), group).view(-1)
         weights = [real(parameter) for parameter in parameters]
         pieces = direction.split([weight.numel() for weight in weights])
         steps = [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]

@@ -1,7 +1,9 @@
 """Reverse-mode differentiation of a graph, with UFL's conventions at kinks."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
+
+import numpy as np
 
 from fxpils.fem.forms.graph import Graph, Node, ancestry
 
@@ -16,24 +18,30 @@ class Adjoint:
     def gradient(self, root: Node) -> dict[Node, Node]:
         """The derivative of ``root`` in each leaf that it depends on."""
         if root not in self._gradients:
-            self._gradients[root] = self._sweep(root)
+            self._gradients[root] = self.sweep([(root, self._graph.one)])
         return self._gradients[root]
 
-    def _sweep(self, root: Node) -> dict[Node, Node]:
+    def sweep(self, seeds: Iterable[tuple[Node, Node]]) -> dict[Node, Node]:
+        """The derivative of a sum of roots, each times a seed that is held fixed."""
         graph = self._graph
-        adjoints = {root: graph.one}
-        nodes = ancestry([root], lambda node: () if node in self._leaves else node.operands)
+        adjoints: dict[Node, Node] = {}
+        for root, seed in seeds:
+            adjoints[root] = graph.add(adjoints.get(root, graph.zero), seed)
+        nodes = ancestry(adjoints, lambda node: () if node in self._leaves else node.operands)
         for node in sorted(nodes, key=lambda node: -node.index):
             if node in self._leaves or adjoints.get(node, graph.zero) is graph.zero:
                 continue
-            for operand, partial in self._partials(node):
-                share = graph.mul(adjoints[node], partial)
+            for operand, share in self._shares(node, adjoints[node]):
                 adjoints[operand] = graph.add(adjoints.get(operand, graph.zero), share)
         return {
             node: adjoint
             for node, adjoint in adjoints.items()
             if node in self._leaves and adjoint is not graph.zero
         }
+
+    def _shares(self, node: Node, adjoint: Node) -> list[tuple[Node, Node]]:
+        """What a node's adjoint adds to those of its operands."""
+        return [(x, self._graph.mul(adjoint, partial)) for x, partial in self._partials(node)]
 
     def _partials(self, node: Node) -> list[tuple[Node, Node]]:
         graph = self._graph
@@ -46,6 +54,21 @@ class Adjoint:
         return [
             (x, graph.apply("where", condition, true.get(x, graph.zero), false.get(x, graph.zero)))
             for x in true | false
+        ]
+
+
+class SummedAdjoint(Adjoint):
+    """Derivatives of a sum over rows, where ``Adjoint`` gives those of each row on its own."""
+
+    def _shares(self, node: Node, adjoint: Node) -> list[tuple[Node, Node]]:
+        if node.operation == "contract":
+            table, x = node.operands
+            assert table.value is not None
+            return [(x, self._graph.contract(table.value.swapaxes(0, 1), adjoint))]
+        total = np.ones((1, node.rows, 1))
+        return [
+            (x, self._graph.contract(total, share) if x.rows < node.rows else share)
+            for x, share in super()._shares(node, adjoint)
         ]
 
 

@@ -11,9 +11,8 @@ from ufl.algorithms import compute_form_data
 from ufl.algorithms.check_arities import ArityMismatch, check_form_arity
 
 from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
+from fxpils.discrete.integral import Integral
 from fxpils.discrete.linear import SparseMap, Table
-from fxpils.discrete.quadrature import QuadratureTerm
-from fxpils.discrete.sparse import SparseTerm
 from fxpils.errors import InputError
 from fxpils.fem.assembly import assemble_matrix, assemble_vector, compile_form
 from fxpils.fem.forms.measures import entities_of, fix_quadrature, mesh_of
@@ -45,7 +44,7 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
     by_factor: dict[ufl.core.expr.Expr, BatchedForm]
     by_factor = defaultdict(lambda: BatchedForm(Table(np.zeros(size)), []))
     total = by_factor[FIXED.factor]
-    others: list[QuadratureTerm | SparseTerm] = []
+    others: list[Integral] = []
     for kind, group in integrals.items():
         # A block of a MixedFunctionSpace is assembled like any form on its own space.
         plain = {v: ufl.TestFunction(v.ufl_function_space()) for v in form.arguments()}
@@ -75,14 +74,14 @@ def _matrix(form: ufl.Form, function: fem.Function) -> sp.csr_array:
     """The matrix of a form that is linear in ``function``; a functional's has one row."""
     rank = len(form.arguments())
     form = ufl.replace(form, {function: ufl.Argument(function.function_space, rank)})
-    matrix = assemble_matrix(compile_form(form)) if rank else sp.csr_array(_vector(form)[None])
+    matrix = assemble_matrix(form) if rank else sp.csr_array(_vector(form)[None])
     matrix.eliminate_zeros()
     return matrix
 
 
 def _quadrature_terms(
     form: ufl.Form, varying: dict[str, Coefficient], size: int
-) -> Iterator[QuadratureTerm | SparseTerm]:
+) -> Iterator[Integral]:
     domain = mesh_of(form)
     lowered = compute_form_data(
         form,
@@ -104,7 +103,7 @@ def _quadrature_terms(
 
 def _factor_term(
     factor: ufl.core.expr.Expr, form: ufl.Form, varying: dict[str, Coefficient]
-) -> QuadratureTerm | SparseTerm:
+) -> Integral:
     """An expression in Constants, as a functional with one point of unit weight."""
     domain, first = mesh_of(form), np.zeros(1, int)
     anywhere = Side(domain, first, None, np.zeros((1, 1, domain.topology.dim)), first)

@@ -1,22 +1,18 @@
 """From a graph to a ``Program``."""
 
-from functools import partial
-
 from fxpils.discrete.linear import Table
 from fxpils.discrete.program import POWERS, Program
 from fxpils.fem.forms.graph import Node, ancestry
 
 
-def emit(inputs: list[Node], outputs: list[Node], fuse: bool) -> tuple[Program, dict[Node, int]]:
-    """The program that computes some nodes from others, and the register of each node in it.
+def emit(inputs: list[Node], outputs: list[Node]) -> tuple[Program, dict[Node, int]]:
+    """The program that computes some nodes from the inputs, and the register of each node in it.
 
-    ``fuse`` merges products into sums. That saves a pass, but costs autograd two.
+    It goes depth first, so that a value is used while it is in the cache.
     """
-    given = set(inputs)
-    instruction = partial(_instruction, given=given, fuse=fuse)
-    nodes = ancestry(outputs, lambda node: () if node in given else instruction(node)[1])
+    nodes = ancestry(outputs, lambda node: _instruction(node)[1])
     tables = {node: Table(node.value) for node in nodes if node.value is not None}
-    steps = {node: instruction(node) for node in nodes if node.operands and node not in given}
+    steps = {node: _instruction(node) for node in nodes if node.operands}
     registers = {node: i for i, node in enumerate([*inputs, *tables, *steps])}
     program = Program(
         len(inputs),
@@ -27,12 +23,15 @@ def emit(inputs: list[Node], outputs: list[Node], fuse: bool) -> tuple[Program, 
     return program, registers
 
 
-def _instruction(node: Node, given: set[Node], fuse: bool) -> tuple[str, tuple[Node, ...]]:
+def _instruction(node: Node) -> tuple[str, tuple[Node, ...]]:
     """A node's operation and operands, in the variant that torch runs fastest."""
-    if fuse and node.operation == "add":
+    if node.operation == "add":
         for a, b in (node.operands, node.operands[::-1]):
-            if b.operation == "mul" and b not in given:
+            if b.operation == "mul":
                 return "addcmul", (a, *b.operands)
-    if node.operation == "pow" and (name := POWERS.get(node.operands[1].number)):
-        return name, node.operands[:1]
+    if node.operation == "pow" and (power := node.operands[1].number) is not None:
+        if power in POWERS:
+            return POWERS[power], node.operands[:1]
+        if not power.is_integer():
+            return "fractional pow", node.operands
     return node.operation, node.operands

@@ -4,13 +4,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from fxpils.discrete.linear import SparseMap
+from fxpils.discrete.program import PointMap
 from fxpils.discrete.sparse import SparseTerm
-from fxpils.fem.forms.adjoint import Adjoint
+from fxpils.fem.forms.adjoint import Adjoint, SummedAdjoint
 from fxpils.fem.forms.emission import emit
 from fxpils.fem.forms.graph import Graph, Node, ancestry
 from fxpils.fem.forms.integration import Integrator
 
-# Those for which autograd's derivative is UFL's, and which are quick with the batch innermost.
+# Those that are quick with the batch innermost.
 _SMOOTH = ("constant", "contract", "add", "mul", "pow", "div", "sqrt", "exp", "log")
 
 # Past this, the matrices and the values at all points at once cost more memory than they are worth.
@@ -33,7 +34,7 @@ def sparse_term(
     """
     test, integrator = graph.inputs[-1], Integrator(graph, weights)
     gathers = _linear_nodes([root])
-    products = []  # A test function, its fixed factor, and the rest.
+    products = []  # A test function with its fixed factor, and the rest.
     for node, factor in Adjoint(graph, gathers).gradient(root).items():
         if _input(gathers[node]) is not test:
             continue
@@ -42,17 +43,17 @@ def sparse_term(
         else:
             scale, rest = _factorize(graph, factor)
             scale = graph.mul(scale, graph.fixed(weights[:, None]))
-        products.append((graph.mul(scale, node), node.rows, rest))
+        weighted = graph.mul(scale, node)
+        if rest.rows < weighted.rows:
+            weighted = graph.contract(np.ones((1, weighted.rows, 1)), weighted)
+        products.append((weighted, rest))
 
-    rests = [rest for _, _, rest in products]
-    gathers = _linear_nodes([*rests, *(node for node, _, _ in products)])
+    rests = [rest for _, rest in products]
+    gathers = _linear_nodes([*rests, *(node for node, _ in products)])
     nodes = ancestry(rests, lambda node: () if node in gathers else node.operands)
     linear = [node for node in nodes if node in gathers]
-    entries = sum(
-        rows * gather.rows
-        for node, rows in [*((x, x.rows) for x in linear), *(p[:2] for p in products)]
-        for gather in gathers[node]
-    )
+    mapped = [*linear, *(node for node, _ in products)]
+    entries = sum(node.rows * gather.rows for node in mapped for gather in gathers[node])
     pointwise = [node for node in nodes if node not in gathers]
     simple = all(x.operation in _SMOOTH and not _has_entities(x) for x in pointwise)
     if entries > budget or not simple or any(x.value is not None for x in rests) or not rests:
@@ -60,23 +61,79 @@ def sparse_term(
     if entries * entities > _MOST_ENTRIES and any(node.rows > 1 for node in linear):
         return None
 
-    def matrix(node: Node, rows: int) -> sp.csr_array:
-        shape = (rows * entities, sizes[_input(gathers[node]).index])
-        row = np.arange(shape[0]).reshape(rows, 1, entities)
-        total = sp.csr_array(shape)
-        for gather, table in _tables(node).items():
-            column = np.asarray(gather.operands[1].value)
-            data, i, j = map(np.ravel, np.broadcast_arrays(table, row, column))
-            total += sp.csr_array((data, (i, j)), shape)
-        return total
+    def point_map(node: Node) -> PointMap:
+        return PointMap(_matrix(node, entities, sizes[_input(gathers[node]).index]), entities)
 
-    program, registers = emit(linear, rests, fuse=False)
+    values = {x: (_input(gathers[x]).index, point_map(x)) for x in linear}
+    tests = [(point_map(x), rest) for x, rest in products]
+    return _differentiated(names, sizes[-1], values, pointwise, tests)
+
+
+def _differentiated(
+    names: list[str],
+    size: int,
+    values: dict[Node, tuple[int, PointMap]],
+    pointwise: list[Node],
+    tests: list[tuple[PointMap, Node]],
+) -> SparseTerm:
+    """The term with a graph of its own, in which the maps stand for the linear nodes.
+
+    Args:
+        names: The fields.
+        size: The number of test dofs.
+        values: For each linear node, the position of its field and the map from there.
+        pointwise: The nodes that follow from those, each after its operands.
+        tests: The maps from the test function, each with the node that it multiplies.
+    """
+    maps = [*(to_points for _, to_points in values.values()), *dict(tests)]
+    graph = Graph(len(names) + 1 + len(maps))
+    inputs = dict(zip(maps, graph.inputs[len(names) + 1 :], strict=True))
+
+    def evaluated(position: int, to_points: PointMap) -> Node:
+        return graph.node("evaluate", (inputs[to_points], graph.inputs[position]), to_points.rows)
+
+    def assembled(pairs: list[tuple[PointMap, Node]]) -> list[Node]:
+        vectors = [graph.node("assemble", (inputs[m], node), 1) for m, node in pairs]
+        return [graph.sum(vectors)] if vectors else []
+
+    leaves = {evaluated(*source): source for source in values.values()}
+    copies = dict(zip(values, leaves, strict=True))
+    for node in pointwise:
+        if node.value is None:
+            operands = tuple(copies[operand] for operand in node.operands)
+            copies[node] = graph.node(node.operation, operands, node.rows)
+        else:
+            copies[node] = graph.array(node.value)
+
+    seeds = [(copies[rest], evaluated(len(names), m)) for m, rest in tests]
+    adjoints = SummedAdjoint(graph, leaves).sweep(seeds)
+    derivatives = [
+        assembled([(m, adjoints[x]) for x, (j, m) in leaves.items() if j == i and x in adjoints])
+        for i in range(len(names))
+    ]
+    derivatives.append(assembled([(m, copies[rest]) for m, rest in tests]))
+    program, registers = emit(graph.inputs, [node for nodes in derivatives for node in nodes])
+    columns = [(names[i], m.map.matrix.nonzero()[1]) for i, m in values.values()]
     return SparseTerm(
-        [(names[_input(gathers[x]).index], SparseMap(matrix(x, x.rows))) for x in linear],
+        names,
         program,
-        [(registers[rest], SparseMap(matrix(x, rows))) for x, rows, rest in products],
-        entities,
+        [tuple(registers[node] for node in nodes) for nodes in derivatives],
+        {n: np.unique(np.hstack([c for key, c in columns if key == n])) for n in dict(columns)},
+        size,
+        maps,
     )
+
+
+def _matrix(node: Node, entities: int, dofs: int) -> SparseMap:
+    """The map from the dofs of a linear node's input to its values."""
+    shape = (node.rows * entities, dofs)
+    row = np.arange(shape[0]).reshape(node.rows, 1, entities)
+    total = sp.csr_array(shape)
+    for gather, table in _tables(node).items():
+        column = np.asarray(gather.operands[1].value)
+        data, i, j = map(np.ravel, np.broadcast_arrays(table, row, column))
+        total += sp.csr_array((data, (i, j)), shape)
+    return SparseMap(total)
 
 
 def _has_entities(node: Node) -> bool:

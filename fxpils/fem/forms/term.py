@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 import ufl
 
+from fxpils.discrete.integral import Integral
 from fxpils.discrete.quadrature import QuadratureTerm
-from fxpils.discrete.sparse import SparseTerm
 from fxpils.fem.forms.adjoint import Adjoint
 from fxpils.fem.forms.emission import emit
 from fxpils.fem.forms.folding import sparse_term
@@ -29,7 +29,7 @@ def quadrature_term(
     sides: list[Side],
     weights: np.ndarray,
     size: int,
-) -> QuadratureTerm | SparseTerm:
+) -> Integral:
     """The weighted sum of a lowered integrand over the points, as a vector of ``size`` dofs."""
     terminals = set(ufl.corealg.traversal.traverse_unique_terminals(integrand))
     # One field at least is needed, to tell the batch size.
@@ -47,8 +47,6 @@ def quadrature_term(
         groups[atom.input, graph.array(atom.dofs[None])].append((atom.table, factor))
     integrator = Integrator(graph, weights)
     outputs = [(i, dofs, integrator.local_vector(pairs)) for (i, dofs), pairs in groups.items()]
-    results = [node for _, *nodes in outputs for node in nodes]
-    program, registers = emit(graph.inputs, results, fuse=True)
 
     forward = ancestry(local for i, _, local in outputs if i == len(names))
     work = sum(
@@ -56,21 +54,20 @@ def quadrature_term(
         for node in forward
         if node.value is None
     )
-    sizes, entities = (
-        [*(values_of(varying[name]).size for name in names), size],
-        len(sides[0].cells),
-    )
+    sizes = [*(values_of(varying[name]).size for name in names), size]
+    entities = len(sides[0].cells)
     # A functional would lose digits in the one long row of its matrix.
     budget = 0 if is_functional else _ENTRIES_PER_ROW * work
     if sparse := sparse_term(graph, root, weights, names, sizes, entities, budget):
         return sparse
 
+    program, registers = emit(graph.inputs, [node for _, *nodes in outputs for node in nodes])
     used = [atoms[node] for node in ancestry([root]) if node in atoms]
     return QuadratureTerm(
         names,
         program,
         derivatives=[
-            [(registers[dofs], registers[local]) for j, dofs, local in outputs if j == i]
+            tuple(registers[node] for j, *pair in outputs if j == i for node in pair)
             for i in range(len(graph.inputs))
         ],
         supports={

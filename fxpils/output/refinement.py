@@ -23,7 +23,7 @@ _SHAPES = {
 }
 
 
-class Grid:
+class Refinement:
     """The mesh, with enough points in each cell for its geometry and all of ``spaces``.
 
     Cells are subdivided above degree 2. They share points unless a field of degree 1 or more is
