@@ -13,7 +13,7 @@ from ufl import div, dot, dx, grad, inner, sym
 import fxpils as fx
 from fxpils.discrete import batches
 from fxpils.fem import newton
-from fxpils.preconditioners import choice, krylov
+from fxpils.preconditioners import choice, factorisation, krylov
 from fxpils.preconditioners.factorisation import Factorisation
 
 
@@ -59,7 +59,11 @@ def too_large(monkeypatch):
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("cases", [[(1, 0), (-60, 0), (1, 0)], [(1, 0), (1, 5)], [(1, 5), (2, 0)]])
-def test_factors_follow_a_jacobian_that_changes_its_kind(square, capfd, sign, cases):
+@pytest.mark.parametrize("largest", [0, 10**6])
+def test_factors_follow_a_jacobian_that_changes_its_kind(
+    square, capfd, monkeypatch, sign, cases, largest
+):
+    monkeypatch.setattr(factorisation, "LARGEST_FOR_CHOLMOD", largest)
     problem, inverse = transport(square(16), sign), None
     right = np.random.default_rng(0).standard_normal(problem.signature.size)
     for c, k in cases:

@@ -56,10 +56,6 @@ def boundary_features(
 
 
 def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
-    if nodes.tdim == 3:  # Factors fill in too much, and iterations are few.
-        options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc"}
-    elif len(right) > 200_000:
-        options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "gamg"}
-    else:
-        options = {"pc_type": "cholesky", "pc_factor_mat_solver_type": "cholmod"}
+    # In 3D multigrid's set-up costs more than the few iterations that it saves.
+    options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc" if nodes.tdim == 3 else "hypre"}
     return PetscSolver(sp.csr_array(matrix), options).solve(right.T).T

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -27,38 +26,22 @@ def mlp(sizes: Sequence[int], activation: Callable[[], nn.Module] = nn.GELU) -> 
     return nn.Sequential(*layers[:-1])
 
 
-class Pointwise(nn.Linear):
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer for values at many points, which a CPU computes as a convolution.
 
     On AMD's processors, oneDNN's convolutions are twice as fast as MKL's matrix products.
     """
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
-            return _Affine.apply(x, self.weight, self.bias)
-        return super().forward(x)
-
-
-class _Affine(torch.autograd.Function):
-    """Convolutions for the values and their gradient; the weights' is faster as a product."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _convolve(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight = (saved.to(gradient) for saved in ctx.saved_tensors)  # Autocast may narrow it.
-        rows = gradient.flatten(0, -2)
-        return _convolve(gradient, weight.T.contiguous()), rows.T @ x.flatten(0, -2), rows.sum(0)
-
-
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not x.is_cpu or x.dtype == torch.float64 or torch.compiler.is_compiling():
+        return nn.functional.linear(x, weight, bias)
     # Each row of points is an image, because torch hands only large batches to oneDNN.
     images = x.reshape(-1, x.shape[-2], 1, x.shape[-1]).permute(0, 3, 1, 2)
     y = nn.functional.conv2d(images, weight[:, :, None, None], bias)
     return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class Pointwise(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return pointwise(x, self.weight, self.bias)
 
 
 def finest_part(signature: Signature) -> Part:

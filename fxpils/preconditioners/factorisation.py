@@ -16,6 +16,9 @@ from fxpils.preconditioners.system import System
 # How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
 # so in any doubt it gives way to LU, which has the last word on singularity.
 LARGEST_MISS = {"cholesky": 1e-7, "lu": 1e-3}
+# On a larger plane mesh CHOLMOD spends more on its ordering than MUMPS does on the whole job.
+LARGEST_FOR_CHOLMOD = 300_000
+MINIMUM_FILL = (7, 2)  # MUMPS's control for the ordering, and its value.
 
 
 class Inverse(ABC):
@@ -56,7 +59,7 @@ class Inverse(ABC):
 
 
 class Factorisation(Inverse):
-    """The exact inverse: CHOLMOD's for a definite Jacobian, and MUMPS's for any other."""
+    """The exact inverse: Cholesky's factors of a definite Jacobian, and LU factors of any other."""
 
     def __init__(self, system: System) -> None:
         self._matrix = petsc_matrix(system.jacobian)
@@ -100,18 +103,22 @@ class Factorisation(Inverse):
         if self._factors:
             yield self._factors
         elif self._matrix.getDiagonal().min()[1] > 0 and self._matrix.isSymmetric(1e-12):
-            yield self._new("cholesky", "cholmod")
-        lu = self._new("lu", "mumps")
-        lu.setFactorSetUpSolverType()
-        lu.getFactorMatrix().setMumpsIcntl(14, LU.options["mat_mumps_icntl_14"])
-        yield lu
+            signature = self.system.signature
+            if signature.mesh.tdim < 3 and signature.size > LARGEST_FOR_CHOLMOD:
+                yield self._new("cholesky", "mumps", MINIMUM_FILL)
+            else:
+                yield self._new("cholesky", "cholmod")
+        yield self._new("lu", "mumps", (14, LU.options["mat_mumps_icntl_14"]))
 
-    def _new(self, kind: str, package: str) -> PETSc.PC:
+    def _new(self, kind: str, package: str, control: tuple[int, int] | None = None) -> PETSc.PC:
         factors = PETSc.PC().create(PETSc.COMM_SELF)
         factors.setOptionsPrefix("fxpils_reference_")
         factors.setOperators(self._matrix)
         factors.setType(kind)
         factors.setFactorSolverType(package)
+        if control:
+            factors.setFactorSetUpSolverType()
+            factors.getFactorMatrix().setMumpsIcntl(*control)
         return factors
 
     def _solve(self, residual: np.ndarray, transpose: bool = False) -> np.ndarray:

@@ -74,7 +74,7 @@ class PetscSolver:
             self.ksp.setUp()
             # Nested solvers read their options on first use.
             self._x.set(1.0)
-            self.ksp.solve(self._x, self._y)
+            self.ksp.getPC().apply(self._x, self._y)
             self.unused_options = [name for name in options if not database.used(prefix + name)]
         except PETSc.Error as error:
             cause = str(error).splitlines()[-1].removeprefix("[0] ")
@@ -151,14 +151,20 @@ def scipy_matrix(matrix: PETSc.Mat) -> sp.csr_array:
 
 def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
     # PETSc's factorisations and smoothers want every diagonal entry stored, even a zero.
-    entries, diagonal = matrix.tocoo(), np.arange(matrix.shape[0])
-    index = (np.append(entries.row, diagonal), np.append(entries.col, diagonal))
-    matrix = sp.csr_array((np.append(entries.data, 0.0 * diagonal), index), matrix.shape)
+    rows = np.repeat(np.arange(matrix.shape[0], dtype=matrix.indptr.dtype), np.diff(matrix.indptr))
+    lacking = np.ones(matrix.shape[0], bool)
+    lacking[rows[rows == matrix.indices]] = False
+    if lacking.any():
+        places = matrix.indptr[:-1][lacking]
+        data = np.insert(matrix.data, places, 0)
+        columns = np.insert(matrix.indices, places, np.flatnonzero(lacking))
+        starts = matrix.indptr + np.append(0, lacking.cumsum())
+        matrix = sp.csr_array((data, columns, starts), matrix.shape)
     return _aij(matrix, block_size)
 
 
 def _aij(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
-    matrix = matrix.sorted_indices()
+    matrix = matrix if matrix.has_sorted_indices else matrix.sorted_indices()
     arrays = (matrix.indptr.astype(PETSc.IntType), matrix.indices.astype(PETSc.IntType))
     return PETSc.Mat().createAIJ(
         matrix.shape, bsize=block_size, csr=(*arrays, matrix.data), comm=PETSc.COMM_SELF
