@@ -131,7 +131,7 @@ def hessian_spectrum(loss, inputs=None):
     inputs = inputs or draw(problem, 1)[1]
     loss.per_sample(signature.unstack(x.requires_grad_()), inputs).sum().backward()
     constraints = signature.constraints.values()
-    free = np.concatenate([c.free.values for c in constraints]) > 0
+    free = np.concatenate([c.free for c in constraints])
     hessian = (x.grad[:-1] - x.grad[-1]).numpy()[np.ix_(free, free)]
     nullity = sum(c.gauge.modes.matrix.shape[1] for c in constraints if c.gauge)
     return np.linalg.eigvalsh(hessian)[nullity:]

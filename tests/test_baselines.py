@@ -102,7 +102,7 @@ def test_the_energy_loss_descends_a_well_conditioned_energy():
     problem = built("poisson", 17)
     loss, inputs = baselines.EnergyLoss(problem), problem.sample(1, seed=0, dtype=torch.float64)
     exact = problem.solve(inputs)["u"]
-    free = problem.signature.constraints["u"].free.values > 0
+    free = problem.signature.constraints["u"].free
     u = (exact + torch.eye(len(free))[free]).requires_grad_()
     loss.per_sample({"u": u}, inputs).sum().backward()
     curvature = u.grad[:, free]

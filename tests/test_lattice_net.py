@@ -51,6 +51,21 @@ def test_boundary_data_is_read_on_the_boundary_only():
     np.testing.assert_array_equal(spread[support].indices, support)
 
 
+@pytest.mark.parametrize("batch", [2, 16])
+def test_neither_a_gradient_nor_autocast_changes_the_network_much(batch):
+    torch.manual_seed(0)
+    problem = scalar(8, 8)
+    network, inputs = fx.LatticeNet(problem), problem.sample(batch, seed=0)
+    exact = network(inputs)["u"]
+    for tracked in False, True:
+        with torch.autocast("cpu"), torch.set_grad_enabled(tracked):
+            rounded = network(inputs)["u"]
+        assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.03
+    rounded.sum().backward()
+    with torch.no_grad():
+        torch.testing.assert_close(network(inputs)["u"], exact)
+
+
 def test_an_operator_trained_on_a_coarse_mesh_works_on_a_fine_one():
     coarse, fine = scalar(16, 16), scalar(40, 40)
     operator = fx.train(coarse, steps=150, test_samples=8, quiet=True)

@@ -37,7 +37,7 @@ class CollocationLoss(nn.Module):
         signature, self._scales = problem.signature, problem.scales
         self._signature, self._name = signature, next(iter(signature.unknowns))
         first = signature.stacked_parts()[0]
-        wall = signature.constraints[self._name].free.values[first.dofs[:, 0]] == 0
+        wall = ~signature.constraints[self._name].free[first.dofs[:, 0]]
         self._interior = Table(nodes_of(first).points[~wall])
         self._wall_dofs = Table(first.dofs[wall])
         self._inputs = input_dofs(signature, np.flatnonzero(~wall))

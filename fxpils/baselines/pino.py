@@ -27,7 +27,7 @@ class DifferenceLoss(nn.Module):
         uniform = all(np.ptp(np.diff(ticks)) < 1e-8 * np.ptp(ticks) for ticks in grid.ticks)
         interior = grid.nodes[(slice(1, -1),) * grid.nodes.ndim].ravel()
         self._inputs = input_dofs(self._signature, interior)
-        free = np.flatnonzero(self._signature.constraints[part.name].free.values)
+        free = np.flatnonzero(self._signature.constraints[part.name].free)
         if others or not uniform or not np.array_equal(free, np.sort(part.dofs[interior], None)):
             raise InputError(
                 "PINO's differences need one unknown on a uniform grid, with Dirichlet values on "

@@ -44,17 +44,27 @@ class Constraint:
     gauge: Gauge | None = None
 
     @cached_property
-    def free(self) -> Table:
-        """One on the free dofs and zero on the fixed ones."""
-        mask = np.ones(len(self.values.values))
-        mask[self.fixed] = 0
-        return Table(mask)
+    def free(self) -> np.ndarray:
+        """Which dofs have no Dirichlet value."""
+        mask = np.ones(len(self.values.values), bool)
+        mask[self.fixed] = False
+        return mask
+
+    @cached_property
+    def _given(self) -> tuple[Table, Table]:
+        dofs = np.flatnonzero(~self.free)
+        return Table(dofs), Table(self.values.values[dofs])
+
+    def zero(self, values: Tensor) -> Tensor:
+        """``values`` with zero on the Dirichlet dofs."""
+        return values.index_fill(1, self._given[0].like(values), 0)
 
     def impose(self, values: Tensor, inputs: Fields) -> Tensor:
         """``values`` with the Dirichlet dofs overwritten."""
         if not len(self.fixed):
             return values
-        values = torch.addcmul(self.values.like(values), values, self.free.like(values))
+        dofs, given = (table.like(values) for table in self._given)
+        values = self.zero(values).index_add_(1, dofs, given.expand(values.shape[0], -1))
         for name, source in self.sources.items():
             values = values + source(inputs[name])
         return values

@@ -101,6 +101,7 @@ class SparseMap(TwoWayMap):
 
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         """The product as a new tensor. Like the two methods below, it is not differentiable."""
+        x = x.float() if x.itemsize < 4 else x  # Autocast narrows it, but no kernel is so narrow.
         columns = as_columns(x)
         if torch.compiler.is_compiling():  # torch.export cannot trace a sparse tensor.
             matrix = self._oriented(transpose)

@@ -99,11 +99,8 @@ class DiscreteProblem:
     def residual(self, solution: Fields, inputs: Fields) -> Fields:
         """The residual with Dirichlet values imposed first, and zero in their rows."""
         fields = inputs | self.signature.impose(solution, inputs)
-        residual = {}
-        for name, form in self.forms.items():
-            rows = form(fields)
-            residual[name] = rows * self.signature.constraints[name].free.like(rows)
-        return residual
+        constraints = self.signature.constraints
+        return {name: constraints[name].zero(form(fields)) for name, form in self.forms.items()}
 
 
 class BaseProblem(ABC):

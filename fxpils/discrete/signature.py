@@ -46,7 +46,7 @@ class Signature:
     @property
     def free(self) -> np.ndarray:
         """Which of the stacked dofs have no Dirichlet value."""
-        return np.concatenate([c.free.values for c in self.constraints.values()]) > 0
+        return np.concatenate([c.free for c in self.constraints.values()])
 
     @cached_property
     def is_read(self) -> dict[str, np.ndarray]:
@@ -84,7 +84,7 @@ class Signature:
         imposed = constraint.impose(level, inputs)
         for part in self.unknowns[name].parts:
             for dofs in part.dofs.T:
-                if (given := imposed[:, dofs[constraint.free.values[dofs] == 0]]).numel():
+                if (given := imposed[:, dofs[~constraint.free[dofs]]]).numel():
                     low, high = given.aminmax(dim=1, keepdim=True)
                     level[:, dofs] = low.clamp(min=0) + high.clamp(max=0)
         return level

@@ -113,12 +113,22 @@ class Geometry(nn.Module):
         )
 
     def forward(self, like: Tensor) -> tuple[Tensor, ...]:
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        if not _is_predicting():
             return self.layers(self._features.like(like)).split(self._sizes, dim=1)
         weights = nn.utils.parameters_to_vector(self.parameters())
         if self._remembered is None or not _identical(weights, self._remembered[0]):
-            self._remembered = weights, self.layers(self._features.like(like))
+            with torch.autocast(weights.device.type, enabled=False):  # Later calls may be without.
+                self._remembered = weights, self.layers(self._features.like(weights))
         return self._remembered[1].split(self._sizes, dim=1)
+
+
+def _is_predicting() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+
+
+def _reusing(x: Tensor) -> Tensor | None:
+    """An ``out`` argument that overwrites ``x``, unless a backward pass may need it."""
+    return x if _is_predicting() else None
 
 
 def _identical(x: Tensor, y: Tensor) -> bool:
@@ -162,10 +172,12 @@ class Decoder(nn.Module):
         terms = self._spline(self.head(channels).view(points, -1).T).T.view(-1, rank)
         if self._local and self.local is not None:
             inputs = self._local(stacked).T.view(len(self.local), -1)
-            terms = torch.addmm(terms, inputs.T, self.local)
+            terms = torch.addmm(terms, inputs.T, self.local, out=_reusing(terms))
         # tanh(3t) is written as 2 sigmoid(6t) - 1, which is ten times as fast on some processors.
-        terms = (terms.view(nodes, batch, rank) * (6 * factors[:, None])).view(-1, rank).T
-        linear, saturating = self.linear.weight, self.saturating.weight
-        values = torch.addmm(linear @ terms, saturating, terms.sigmoid(), beta=1 / 6, alpha=2)
+        terms = terms.view(nodes, batch, rank)
+        terms = torch.mul(terms, 6 * factors[:, None], out=_reusing(terms)).view(-1, rank).T
+        linear, saturating = self.linear.weight @ terms, self.saturating.weight
+        bounded = torch.sigmoid(terms, out=_reusing(terms))
+        values = torch.addmm(linear, saturating, bounded, beta=1 / 6, alpha=2)
         values = values.view(-1, nodes, batch).transpose(0, 1).contiguous()
         return (values + (offset - saturating.sum(dim=1))[:, :, None]).flatten(0, 1)

@@ -26,22 +26,19 @@ def mlp(sizes: Sequence[int], activation: Callable[[], nn.Module] = nn.GELU) -> 
     return nn.Sequential(*layers[:-1])
 
 
-def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class Pointwise(nn.Linear):
     """A linear layer for values at many points, which a CPU computes as a convolution.
 
     On AMD's processors, oneDNN's convolutions are twice as fast as MKL's matrix products.
     """
-    if not x.is_cpu or x.dtype == torch.float64 or torch.compiler.is_compiling():
-        return nn.functional.linear(x, weight, bias)
-    # Each row of points is an image, because torch hands only large batches to oneDNN.
-    images = x.reshape(-1, x.shape[-2], 1, x.shape[-1]).permute(0, 3, 1, 2)
-    y = nn.functional.conv2d(images, weight[:, :, None, None], bias)
-    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
-
-class Pointwise(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return pointwise(x, self.weight, self.bias)
+        if not x.is_cpu or x.dtype == torch.float64 or torch.compiler.is_compiling():
+            return super().forward(x)
+        # Each row of points is an image, because torch hands only large batches to oneDNN.
+        images = x.reshape(-1, x.shape[-2], 1, x.shape[-1]).permute(0, 3, 1, 2)
+        y = nn.functional.conv2d(images, self.weight[:, :, None, None], self.bias)
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def finest_part(signature: Signature) -> Part:

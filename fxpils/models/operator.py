@@ -20,7 +20,7 @@ from fxpils.models.matching import as_fields
 from fxpils.models.network import Network, signature_of
 from fxpils.models.ranges import warn_outside_range
 
-DOFS_AT_ONCE = 500_000
+DOFS_AT_ONCE = 1_000_000
 SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
 
 
@@ -63,6 +63,7 @@ class Operator(nn.Module):
         """``predict`` on a batch of any size, in bounded memory."""
         count, like = batches.batch_size(inputs), next(iter(inputs.values()))
         size = max(1, DOFS_AT_ONCE // max(self.signature.size, 4096))
+        size = 1 << (size.bit_length() - 1)  # A power of two fills vector registers.
         size = min(size, SAMPLES_AT_ONCE) if like.is_cpu else size
         wanted = self.training or any(values.requires_grad for values in inputs.values())
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):

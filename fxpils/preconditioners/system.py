@@ -44,7 +44,7 @@ class System:
         constraints = self.signature.constraints.values()
         if not any(c.gauge for c in constraints):
             return None
-        empty = [sp.csr_array((len(c.free.values), 0)) for c in constraints]
+        empty = [sp.csr_array((len(c.free), 0)) for c in constraints]
         pairs = list(zip(constraints, empty, strict=True))
         modes = [c.gauge.modes.matrix if c.gauge else none for c, none in pairs]
         means = [c.gauge.means.matrix if c.gauge else none.T for c, none in pairs]
