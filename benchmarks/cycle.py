@@ -62,7 +62,7 @@ def compare(problem: fx.Problem, columns: int, repeats: int) -> Iterator[dict[st
         }
 
 
-def main(columns: int = 64, repeats: int = 7, tiny: bool = False) -> None:
+def main(columns: int = 64, repeats: int = 25, tiny: bool = False) -> None:
     """Print the times on the benchmarks' meshes, and with ten times the unknowns.
 
     Args:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import fxpils as fx
 from benchmarks.measure import print_table, side_by_side
-from benchmarks.supervised import FusedAdamW, image_of
+from benchmarks.supervised_peer import FusedAdamW, image_of
 from fxpils.models.fno import FourierLayer, FourierTransform
 from fxpils.problems.paper import NETWORKS
 from fxpils.problems.poisson import poisson
@@ -81,7 +81,7 @@ def difference(nodes: int = 65, modes: int = 16, width: int = 4) -> float:
     return torch.dist(found, theirs(period)).item() / found.norm().item()
 
 
-def main(nodes: int = 65, sizes: tuple[str, ...] = tuple(SIZES), repeats: int = 9) -> None:
+def main(nodes: int = 65, sizes: tuple[str, ...] = tuple(SIZES), repeats: int = 15) -> None:
     """Time the training steps.
 
     Args:

@@ -4,9 +4,11 @@ Both sides get one thread and the same inputs, in one batch and then singly. Eac
 ``benchmarks.solvers`` runs at the loosest tolerance that keeps its error below ``accuracy``, and
 the fastest is reported; its set-up is not counted. An error is the mean relative L² distance from
 ``problem.solve``, for the worst unknown. Training has paid off after its core-seconds divided by
-the time that a query saves.
+the time that a query saves. Each operator is then moved to a finer mesh, with no more training,
+and timed there on a quarter of the samples.
 """
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,6 +27,7 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 
 TOLERANCES = [0.04 * 2 ** (-step / 2) for step in range(30)]
+FINER = {"darcy": {"size": 0.0108}, "cavity": {"cells": 101}, "elasticity": {"size": 0.0026}}
 
 Method = Callable[[Fields], Fields]
 
@@ -56,6 +59,8 @@ def compare(
     repeats: int,
 ) -> Iterator[dict[str, Any]]:
     """A row for the whole batch, and one for single queries."""
+    cost = operator.metrics["train_seconds"] * operator.metrics["cores"]
+    operator = operator.on(problem)
     inputs = problem.sample(batch, seed=1, dtype=torch.float64)
     few = batches.select(inputs, slice(checked))
     exact = problem.solve(few)
@@ -64,7 +69,6 @@ def compare(
         for name, solver in candidates(problem)
     }
     predicted = error(problem, operator(batches.convert(few, torch.float32)), exact)
-    cost = operator.metrics["train_seconds"] * operator.metrics["cores"]
     for size, queries in (batch, inputs), (1, few):
         runs = {name: partial(in_chunks, solve, queries, size) for name, solve in solvers.items()}
         runs["operator"] = partial(
@@ -75,6 +79,7 @@ def compare(
         best = min(solvers, key=times.__getitem__)
         saved = times[best] - times["operator"]
         yield {
+            "Unknowns": problem.signature.size,
             "Batch": size,
             "Fastest solver": best,
             "Solve, ms": 1e3 * times[best],
@@ -86,9 +91,9 @@ def compare(
         }
 
 
-def measure(name: str, folder: Path, *options: Any) -> list[dict[str, Any]]:
+def measure(name: str, mesh: dict[str, Any], folder: Path, *options: Any) -> list[dict[str, Any]]:
     with warnings.catch_warnings(action="ignore", category=fx.RangeWarning):
-        rows = compare(from_script(name), fx.load(folder), *options)
+        rows = compare(from_script(name, **mesh), fx.load(folder), *options)
         return [{"Problem": name, **row} for row in rows]
 
 
@@ -100,8 +105,9 @@ def main(
     checked: int = 32,
     accuracy: float = 1e-3,
     repeats: int = 3,
+    finer: bool = True,
 ) -> None:
-    """Time a sample's prediction and its fastest solve, on each script's default mesh.
+    """Time a sample's prediction and its fastest solve, on each script's mesh and a finer one.
 
     Args:
         darcy: The folder of a run of scripts/darcy.py, which is trained if it holds no operator.
@@ -112,15 +118,16 @@ def main(
         checked: How many of them give the errors, and are timed singly.
         accuracy: The relative error that the solvers may have.
         repeats: The number of timings, of which the median counts.
+        finer: Whether to use the finer meshes too, which takes most of the time.
     """
     folders = trained({"darcy": darcy, "cavity": cavity, "elasticity": elasticity})
     # The solvers' libraries read these once, so the measurements need a new process.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    print_table(
-        row
-        for name, folder in folders.items()
-        for row in in_new_process(measure, name, folder, batch, checked, accuracy, repeats)
-    )
+    jobs = [(name, {}, folder, batch, checked) for name, folder in folders.items()]
+    if finer:
+        fewer = math.ceil(batch / 4), math.ceil(checked / 4)
+        jobs += [(name, FINER[name], folder, *fewer) for name, folder in folders.items()]
+    print_table(row for job in jobs for row in in_new_process(measure, *job, accuracy, repeats))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ points. DOLFINx assembles two vectors a sample, always in float64, from kernels 
 ``-O3 -march=native``, and never forms J. TensorMesh gets the dtype of fxpils, and the fastest of
 its ways in a trial: the batch as a trailing axis, a loop, or a loop in its flat mode, which takes
 scalar fields only. The differences are those of the gradients from DOLFINx's, for fxpils and then
-TensorMesh. The p-Laplacian and the neo-Hookean form played no part in tuning fxpils.
+TensorMesh. The minimal surface and Burgers' equation played no part in tuning fxpils.
 """
 
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def compare(case: Case, batch: int, repeats: int, compiled: bool) -> Iterator[di
 
 
 def main(
-    batch: int = 16, repeats: int = 5, cells: int | None = None, compiled: bool = False
+    batch: int = 16, repeats: int = 11, cells: int | None = None, compiled: bool = False
 ) -> None:
     """Print the time that fxpils takes, and how many times as long each peer takes.
 

@@ -120,6 +120,26 @@ def neo_hookean(cells: int = 12) -> Case:
     return Case(inner(stress, grad(v)) * dx(degree=3), {"u": u, "k": k}, terms, 2)
 
 
+def minimal_surface(cells: int = 96) -> Case:
+    u, v, k = functions(box("quadrilateral", cells), 1)
+    form = inner(grad(u), grad(v)) / ufl.sqrt(k + inner(grad(u), grad(u))) * dx(degree=3)
+
+    def terms(gradu: Tensor, k: Tensor) -> Terms:
+        return (k + gradu.square().sum(-1)).rsqrt()[..., None] * gradu, None
+
+    return Case(form, {"u": u, "k": k}, terms, 2)
+
+
+def burgers(cells: int = 80) -> Case:
+    u, v, k = functions(box("triangle", cells), 1, (2,))
+    form = (k * inner(grad(u), grad(v)) + dot(grad(u) * u, v)) * dx(degree=2)
+
+    def terms(u: Tensor, gradu: Tensor, k: Tensor) -> Terms:
+        return k[..., None, None] * gradu, (gradu * u[..., None, :]).sum(-1)
+
+    return Case(form, {"u": u, "k": k}, terms, 2)
+
+
 def _trace(x: Tensor) -> Tensor:
     return x.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
 
@@ -131,4 +151,6 @@ CASES: dict[str, Callable[..., Case]] = {
     "Elasticity, P1 in 3D": elasticity,
     "p-Laplacian, P2": p_laplacian,
     "Neo-Hookean, Q1 in 3D": neo_hookean,
+    "Minimal surface, Q1": minimal_surface,
+    "Burgers, P1 vector": burgers,
 }

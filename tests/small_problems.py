@@ -114,6 +114,22 @@ def beam(*cells):
     return fx.Problem(F, u, bcs=[clamp(V, left)], inputs={"f": fx.GaussianField(f, length=1)})
 
 
+def taylor_hood(cells, cell_type=mesh.CellType.triangle):
+    grid = mesh.create_unit_square(MPI.COMM_SELF, cells, cells, cell_type)
+    V, Q = (fem.functionspace(grid, e) for e in [("Lagrange", 2, (2,)), ("Lagrange", 1)])
+    grid.topology.create_connectivity(1, 2)
+    return V, Q, fem.locate_dofs_topological(V, 1, mesh.exterior_facet_indices(grid.topology))
+
+
+def stokes_blocks(V, Q, f, viscosity=1.0):
+    u, p = fem.Function(V, name="u"), fem.Function(Q, name="p")
+    v, q = ufl.TestFunction(V), ufl.TestFunction(Q)
+    momentum = (
+        viscosity * ufl.inner(ufl.grad(u), ufl.grad(v)) - p * ufl.div(v) - ufl.dot(f, v)
+    ) * ufl.dx
+    return [momentum, -q * ufl.div(u) * ufl.dx], [u, p]
+
+
 def draw(problem, count=2, seed=0):
     """Random states and inputs, in float64."""
     generator = torch.Generator().manual_seed(seed)

@@ -104,14 +104,14 @@ def test_chunks_keep_values_and_gradients_but_no_activations(operator, monkeypat
         return u, torch.autograd.grad(u.square().sum(), inputs["f"])[0], kept
 
     whole = run()
-    monkeypatch.setattr(module, "DOFS_AT_ONCE", 3 * 4096)
+    monkeypatch.setattr(module, "DOFS_AT_ONCE", 2 * 4096)
     sizes = []
     with operator.model.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0]["f"]))):
         chunked = run()
         with torch.no_grad():
             assert_close(operator(inputs)["u"], whole[0])
     assert_close(chunked[:2], whole[:2])
-    assert max(sizes) == 3
+    assert max(sizes) == 2
     assert sum(x.numel() for x in chunked[2]) <= sum(x.numel() for x in inputs.values())
     assert operator({name: values[:0] for name, values in inputs.items()})["u"].shape == (0, 81)
 

@@ -10,6 +10,7 @@ import ufl
 from dolfinx import fem, mesh
 from dolfinx.fem import petsc
 from mpi4py import MPI
+from small_problems import stokes_blocks, taylor_hood
 from ufl import div, dot, ds, dx, grad, inner
 
 import fxpils as fx
@@ -35,20 +36,6 @@ def newton_by_dolfinx(F, u, bcs):
         F, u, bcs=bcs, petsc_options=options, petsc_options_prefix=next(PREFIXES)
     ).solve()
     return u.x.array
-
-
-def taylor_hood(cells, cell_type=mesh.CellType.triangle):
-    grid = mesh.create_unit_square(MPI.COMM_SELF, cells, cells, cell_type)
-    V, Q = (fem.functionspace(grid, e) for e in [("Lagrange", 2, (2,)), ("Lagrange", 1)])
-    grid.topology.create_connectivity(1, 2)
-    return V, Q, fem.locate_dofs_topological(V, 1, mesh.exterior_facet_indices(grid.topology))
-
-
-def flow(V, Q, f, viscosity=1.0):
-    u, p = fem.Function(V, name="u"), fem.Function(Q, name="p")
-    v, q = ufl.TestFunction(V), ufl.TestFunction(Q)
-    momentum = (viscosity * inner(grad(u), grad(v)) - p * div(v) - dot(f, v)) * dx
-    return [momentum, -q * div(u) * dx], [u, p]
 
 
 @pytest.fixture
@@ -159,7 +146,7 @@ def test_every_way_to_write_blocks_gives_one_solution(style):
     f, nu = fem.Function(V), fem.Constant(V.mesh, 1.0)
     varying = {"f": fx.SineSeries(f, modes=2), "nu": fx.Uniform(nu, 1, 2)}
     options = {"bcs": [fem.dirichletbc(np.zeros(2), walls, V)], "inputs": varying}
-    reference = fx.Problem(*flow(V, Q, f, nu), **options)
+    reference = fx.Problem(*stokes_blocks(V, Q, f, nu), **options)
     (u, p), (v, q) = map(ufl.TrialFunction, (V, Q)), map(ufl.TestFunction, (V, Q))
     if "mixed" in style:
         W = ufl.MixedFunctionSpace(V, Q)
@@ -195,7 +182,7 @@ def test_taylor_hood_converges_at_its_rates():
         sx, cx, sy, cy = ufl.sin(x), ufl.cos(x), ufl.sin(y), ufl.cos(y)
         velocity, pressure = ufl.as_vector([sx**2 * sy * cy, -(sy**2) * sx * cx]), 20 * cx * cy
         c = fem.Constant(V.mesh, 1.0)
-        F, (u, p) = flow(V, Q, c * (grad(pressure) - div(grad(velocity))))
+        F, (u, p) = stokes_blocks(V, Q, c * (grad(pressure) - div(grad(velocity))))
         bcs = [fem.dirichletbc(np.zeros(2), walls, V)]
         problem = fx.Problem(F, [u, p], bcs, {"c": fx.Uniform(c, 1, 2)})
         inputs = {"c": np.ones((1, 1))}
@@ -207,98 +194,11 @@ def test_taylor_hood_converges_at_its_rates():
     assert 1.8 < pressure_rate < 2.4
 
 
-@pytest.mark.parametrize("cell_type", [mesh.CellType.triangle, mesh.CellType.quadrilateral])
-def test_an_enclosed_pressure_is_gauged_far_from_the_origin(cell_type):
-    V, Q, walls = taylor_hood(4, cell_type)
-    points = V.mesh.geometry.x[:, :2]
-    points[:] = 5000 + 1e-3 * (points + 0.05 * np.sin(5 * points[:, ::-1]))
-    f = fem.Function(V)
-    F, (u, p) = flow(V, Q, f)
-    bcs = [fem.dirichletbc(np.zeros(2), walls, V)]
-    problem = fx.Problem(F, [u, p], bcs, {"f": fx.Uniform(f, 1, 2)})
-    inputs = draw(problem, 1)
-    pressure = problem.solve(inputs)["p"][0].numpy()
-    hydrostatic = (Q.tabulate_dof_coordinates()[:, :2] - 5000) @ inputs["f"][0, :2].numpy()
-    assert np.ptp(pressure - hydrostatic) < 1e-5 * np.ptp(hydrostatic)
-    assert abs(pressure.mean()) < 0.05 * np.ptp(pressure)
-
-
-def test_each_disconnected_piece_has_its_own_constant():
-    points = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]])
-    cells, element = (
-        np.array([[0, 1, 2], [1, 2, 3]]),
-        basix.ufl.element("P", "triangle", 1, shape=(2,)),
-    )
-    grid = mesh.create_mesh(
-        MPI.COMM_SELF,
-        np.vstack([cells, cells + 4]),
-        ufl.Mesh(element),
-        np.vstack([points, points + 2]),
-    )
-    V = fem.functionspace(grid, ("Lagrange", 1))
-    u, v, c = fem.Function(V), ufl.TestFunction(V), fem.Constant(grid, 1.0)
-    F = dot(grad(u), grad(v)) * dx - c * ufl.FacetNormal(grid)[0] * v * ds
-    problem = fx.Problem(F, u, inputs={"c": fx.Uniform(c, 1, 2)})
-    expected = 2 * (V.tabulate_dof_coordinates()[:, 0] % 2 - 0.5)
-    assert np.allclose(problem.solve({"c": [[2.0]]})["u"][0], expected)
-
-
-@pytest.mark.parametrize("rates", [[1e-7], [0.0, 1.0]])
-def test_a_weak_or_occasional_reaction_is_no_null_space(square, rates):
-    s = square()
-    inputs = {"c": fx.Sampled(s.c, lambda count, rng: np.resize(rates, (count, 1)))}
-    problem = fx.Problem((s.laplace + s.c * (s.u - 3) * s.v) * dx, s.u, inputs=inputs)
-    assert np.allclose(problem.solve({"c": [rates[-1:]]})["u"], 3, rtol=1e-4)
-
-
 def test_fields_that_are_all_zero_get_usable_scales(square):
     s = square()
     problem = fx.Problem((s.laplace - s.f * s.v) * dx, s.u, [s.wall], {"f": fx.Uniform(s.f, 0, 0)})
     assert not problem.solve(draw(problem), {"u": np.ones((1, 49))})["u"].abs().max() > 1e-12
     assert all(0 < scale.scale[0] < np.inf for scale in problem.scales.values())
-
-
-def assert_solves(problem, inputs):
-    """The batched residual, which shares no code with Newton's, vanishes at the solution."""
-    solution = problem.solve(inputs)
-    nearby = {name: 1.01 * values for name, values in solution.items()}
-    at, beside = (problem.signature.stack(problem.residual(x, inputs)) for x in (solution, nearby))
-    assert (at.norm(dim=1) < 1e-5 * beside.norm(dim=1)).all()
-
-
-def test_newton_reaches_a_fast_cavity_flow_from_rest():
-    V, Q, walls = taylor_hood(12)
-    nu = fem.Constant(V.mesh, 1.0)
-    F, (u, p) = flow(V, Q, fem.Function(V), nu)
-    F[0] += dot(grad(u) * u, ufl.TestFunction(V)) * dx
-    lid = fem.locate_dofs_geometrical(V, lambda x: x[1] > 1 - 1e-9)
-    bcs = [fem.dirichletbc(np.array([1.0, 0]), lid, V)]
-    bcs += [fem.dirichletbc(np.zeros(2), np.setdiff1d(walls, lid), V)]
-    problem = fx.Problem(F, [u, p], bcs, {"nu": fx.Uniform(nu, 0.1, 1)})
-    assert_solves(problem, {"nu": [[1 / 400], [1 / 1000]]})
-
-
-def test_newton_solves_the_p_laplacian_from_zero(square):
-    s = square(12)
-    p = fem.Constant(s.mesh, 3.0)
-    F = (dot(grad(s.u), grad(s.u)) ** (p / 2 - 1) * s.laplace - s.c * s.v) * dx
-    problem = fx.Problem(F, s.u, [s.wall], {"p": fx.Uniform(p, 2.5, 4), "c": fx.Uniform(s.c, 1, 2)})
-    assert_solves(problem, {"p": [[3.0], [4.0], [4.0], [1.7]], "c": [[1.0], [1e-3], [1e3], [1.0]]})
-    assert problem.scales["u"].scale > 0
-
-
-def test_newton_squeezes_a_hyperelastic_block_by_more_than_a_cell(square):
-    s = square()
-    V = fem.functionspace(s.mesh, ("Lagrange", 1, (2,)))
-    u, shift = fem.Function(V), fem.Constant(s.mesh, (0.0, 0.0))
-    F = ufl.Identity(2) + grad(u)
-    volume = ufl.ln(ufl.det(F))
-    energy = s.c * (inner(F, F) / 2 - volume + volume**2) * dx
-    bcs = [fem.dirichletbc(np.zeros(2), s.left, V), fem.dirichletbc(shift, s.right, V)]
-    inputs = {"shift": fx.Uniform(shift, -0.3, 0.3), "c": fx.Uniform(s.c, 1, 2)}
-    problem = fx.Problem(ufl.derivative(energy, u, ufl.TestFunction(V)), u, bcs, inputs)
-    assert_solves(problem, {"shift": [[-0.3, 0.2], [1.0, 0.5]], "c": [[1.0]]})
-    assert problem.scales["u"].scale[0] > 0
 
 
 def test_a_rod_with_a_varying_modulus():

@@ -49,6 +49,15 @@ def strict_json(path):
     return json.loads(path.read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.parametrize(("transient", "steps"), [(False, 2), (True, 4)])
+def test_a_time_step_has_a_default_budget_of_its_own(monkeypatch, transient, steps):
+    monkeypatch.setattr("fxpils.training.run.DEFAULT_STEPS", 2)
+    monkeypatch.setattr("fxpils.training.run.ROLL_OUT_STEPS", 4)
+    problem = tiny.diffusion(transient=transient)
+    assert train(problem, steps=None).metrics["steps"] == steps
+    assert train(problem, steps=None, minutes=1e-4).metrics["configuration"]["steps"] is None
+
+
 def test_run_reports_its_choices_and_fills_its_folder(problem, tmp_path, capsys):
     options = {"steps": np.int64(120), "test_samples": 12, "out": tmp_path, "quiet": False}
     operator = train(problem, tiny.network(problem), **options)

@@ -8,13 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 
-from fxpils.discrete.fields import Part
+from fxpils.discrete.fields import Part, nodes_of
 from fxpils.discrete.linear import LinearMap, SparseMap, Table
 from fxpils.discrete.maps import BlockDiagonal, Chain, Diagonal, Gauged
 from fxpils.errors import InputError
 from fxpils.preconditioners import grids
 from fxpils.preconditioners.checks import Inspector
-from fxpils.preconditioners.methods import GAMG, GMG, Method
+from fxpils.preconditioners.methods import GAMG, GMG, SPARSE_GAMG, Method
 from fxpils.preconditioners.petsc import PetscMap, PetscSolver
 from fxpils.preconditioners.spectrum import (
     eigenvalues_on,
@@ -68,13 +68,13 @@ def _bridge(
     free: np.ndarray,
 ) -> PetscMap:
     """``method`` on ``matrix``, which is the block of the Jacobian that belongs to ``parts``."""
+    if method is GAMG and all(n.tdim == 3 and n.degree <= 1 for n in map(nodes_of, parts)):
+        method = SPARSE_GAMG  # Or the coarse matrices fill in.
     options = {**method.options, **({} if symmetric else method.nonsymmetric)}
     modes = transfers = None
     if not method.direct:
         matrix = matrix.copy()
         matrix.eliminate_zeros()
-    if method is GAMG:
-        options |= _coarsening(parts)
     if method.geometric:
         transfers = grids.prolongations(parts, free)
         options |= grids.smoother_options(matrix, transfers) if method is GMG else {}
@@ -87,15 +87,6 @@ def _bridge(
             f"PETSc did not use the options {solver.unused_options}. Correct or remove them."
         )
     return PetscMap(solver, Inspector(matrix, stiffness))
-
-
-def _coarsening(parts: list[Part]) -> dict[str, float]:
-    """GAMG's options in 3D, where coarse matrices would outgrow the fine one several times."""
-    spaces = [part.nodes for part in parts if part.nodes]
-    if spaces[0].tdim < 3:
-        return {}
-    linear = all(nodes.degree <= 1 for nodes in spaces)
-    return {"pc_gamg_threshold_scale": 0.3, "pc_gamg_aggressive_coarsening": int(linear)}
 
 
 def _blocks(blocks: list[tuple[np.ndarray, LinearMap]]) -> LinearMap:

@@ -17,7 +17,7 @@ from fxpils.preconditioners.builders import (
     multipliers,
     users_inverse,
 )
-from fxpils.preconditioners.methods import GAMG, LIGHT_GAMG, LU, Method, select_method
+from fxpils.preconditioners.methods import GAMG, LIGHT_GAMG, LU, SPARSE_GAMG, Method, select_method
 from fxpils.preconditioners.spectrum import amplification
 from fxpils.preconditioners.system import System
 
@@ -29,8 +29,8 @@ Choice = str | Mapping[str, Any] | LinearMap
 WORST_CONTRACTION = 0.9
 WORST_SPREAD = 200.0
 WORST_AMPLIFICATION = 5.0
-# A steady problem learns as fast with any cycle that contracts this well.
-LIGHT_CONTRACTION = 0.65
+# A problem learns as fast with a cheaper cycle that contracts this well.
+CHEAP_CONTRACTION = 0.65
 
 
 def can_factorise(signature: Signature) -> bool:
@@ -54,8 +54,8 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
     symmetric = symmetric and system.row_factors is not None
     if choice != "auto":
         return _build(system, select_method(choice), symmetric, schur_weight)
-    if symmetric and (light := _light_cycle(system, schur_weight)):
-        return light
+    if symmetric and (cheap := _cheap_cycle(system, schur_weight)):
+        return cheap
     affordable = can_factorise(system.signature)
     if symmetric or not affordable:
         try:
@@ -71,17 +71,18 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
     return _build(system, LU, symmetric, schur_weight)
 
 
-def _light_cycle(system: System, schur_weight: float) -> Preconditioner | None:
-    """The cheaper cycle, if it is good enough.
+def _cheap_cycle(system: System, schur_weight: float) -> Preconditioner | None:
+    """A cycle with less smoothing, if it is good enough.
 
-    Roll-outs learn more slowly with it, and in 3D faster coarsening saves more.
+    Roll-outs learn more slowly with that, so they try fewer coarse unknowns instead.
     """
     signature = system.signature
     uncoupled = multipliers(system) or all(part.components == 1 for part in system.parts)
-    if uncoupled and signature.mesh.tdim < 3 and not signature.feedback:
+    if uncoupled and signature.mesh.tdim < 3:
+        method = SPARSE_GAMG if signature.feedback else LIGHT_GAMG
         with suppress(InputError):
-            cycle = _build(system, LIGHT_GAMG, True, schur_weight)
-            good = cycle.contraction < LIGHT_CONTRACTION and cycle.spread < WORST_SPREAD
+            cycle = _build(system, method, True, schur_weight)
+            good = cycle.contraction < CHEAP_CONTRACTION and cycle.spread < WORST_SPREAD
             return cycle if good and not cycle.locks else None
     return None
 

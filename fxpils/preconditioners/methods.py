@@ -25,21 +25,28 @@ class Method:
         return self.options.get("pc_type") == "mg"
 
 
-# GAMG's defaults coarsen too fast for second-order elements.
+# GAMG's defaults coarsen too fast for second-order elements. On coarse levels the threshold has
+# to fall, or their matrices outgrow the fine one.
 GAMG = Method(
     "GAMG V-cycle",
-    {"pc_type": "gamg", "pc_gamg_threshold": 0.05, "pc_gamg_aggressive_coarsening": 0},
+    {
+        "pc_type": "gamg",
+        "pc_gamg_threshold": 0.05,
+        "pc_gamg_threshold_scale": 0.3,
+        "pc_gamg_aggressive_coarsening": 0,
+    },
 )
 # Half the work: one smoothing step, damped for the upper four fifths of the spectrum.
 LIGHT_GAMG = Method(
     "GAMG V-cycle",
     {
         **GAMG.options,
-        "pc_gamg_threshold_scale": 0.3,
         "mg_levels_ksp_max_it": 1,
         "mg_levels_ksp_chebyshev_esteig": "0,0.2,0,1.1",
     },
 )
+# A third less work, by coarsening twice as fast on the finest level.
+SPARSE_GAMG = Method("GAMG V-cycle", {**GAMG.options, "pc_gamg_aggressive_coarsening": 1})
 HYPRE = Method(
     "BoomerAMG V-cycle",
     {"pc_type": "hypre", "pc_hypre_type": "boomeramg"},

@@ -26,7 +26,7 @@ from fxpils.training.loop import Trainer
 from fxpils.training.machine import select_device, sharing_cores, tuned_for_steps
 from fxpils.training.memory import check_training_memory
 from fxpils.training.report import choices, measure_errors, training_metrics
-from fxpils.training.settings import Settings
+from fxpils.training.settings import DEFAULT_STEPS, ROLL_OUT_STEPS, Settings
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals
 
 Report = Callable[[Any, Operator, Path], dict[str, Any]]
@@ -79,8 +79,10 @@ def _settings(problem: BaseProblem, options: dict[str, Any]) -> Settings:
     settings = Settings(**options)
     if settings.resume and settings.out is None:
         raise InputError("There is nothing to resume without a folder. Name it with out=.")
+    usual = ROLL_OUT_STEPS if problem.signature.feedback else DEFAULT_STEPS
     return dataclasses.replace(
         settings,
+        steps=settings.steps or (None if settings.minutes else usual),
         schur_weight=problem.schur_weight(settings.schur_weight),
         test_samples=problem.test_size(settings.test_samples),
     )

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 from fxpils.errors import InputError
 
 DEFAULT_STEPS = 3000
+ROLL_OUT_STEPS = 6000  # A time step has to be more accurate, because its errors add up.
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,9 @@ class Settings:
     """How to train."""
 
     steps: int | None = None
-    """The number of steps: 3000 unless minutes is given. With both, the first to run out."""
+    """The number of steps: 3000, or 6000 for a time step, unless minutes is given."""
     minutes: float | None = None
-    """The time to train for, without set-up and testing."""
+    """The time to train for, without set-up and testing. With steps, the first to run out."""
     seed: int = 0
     """The seed of the weights and the training samples."""
     out: Path | None = None
@@ -83,8 +84,10 @@ class Settings:
 
     def progress(self, step: int, seconds: float) -> float:
         """The fraction of the budget that is spent."""
-        steps = self.steps or (float("inf") if self.minutes else DEFAULT_STEPS)
-        return max(step / steps, seconds / (60 * self.minutes) if self.minutes else 0.0)
+        return max(
+            step / self.steps if self.steps else 0.0,
+            seconds / (60 * self.minutes) if self.minutes else 0.0,
+        )
 
 
 def _plain(value: Any) -> Any:
