@@ -33,6 +33,7 @@ _EXPORTS = {
     "output.pictures": ["plot_curves"],
     "saved": ["load_problem"],
     "training.run": ["train"],
+    "training.stopping": ["TrainingWarning"],
     "cli.script": ["main"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -3,6 +3,7 @@
 import resource
 import signal
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -153,3 +154,40 @@ def test_form_compiles_after_a_job_was_killed_while_compiling_it(problem, tmp_pa
         compile_form(area)
     assert list(tmp_path.rglob("*.c")) and not list(tmp_path.rglob("*.cached"))
     assert fem.assemble_scalar(compile_form(area)) == pytest.approx(1)
+
+
+def test_resuming_a_finished_run_keeps_its_figures_until_there_are_new_ones(
+    problem, tmp_path, monkeypatch
+):
+    finished = train(problem, tmp_path, test_samples=2).metrics
+    monkeypatch.setattr("fxpils.training.run.measure_errors", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(problem, tmp_path, test_samples=2, resume=True)
+    assert fx.load(tmp_path).metrics["test_error"] == finished["test_error"]
+
+
+def test_a_report_sees_the_new_run_and_may_return_arrays_or_nothing(problem, tmp_path):
+    def report(problem, operator, folder):
+        assert not (folder / "pending").exists()
+        return {"seen": torch.tensor(fx.load(folder).metrics["steps"]), "x": [np.float32(0.5)]}
+
+    train(problem, tmp_path, report=lambda *_: None)
+    train(problem, tmp_path, steps=3, overwrite=True, report=report)
+    metrics = fx.load(tmp_path).metrics
+    assert (metrics["seen"], metrics["x"]) == (3, [0.5])
+
+
+def test_a_module_around_neuraloperators_resumes_and_loads(problem, tmp_path):
+    models = pytest.importorskip("neuralop.models")
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fno = models.FNO((2, 2), 1, 1, hidden_channels=2, n_layers=1)
+
+        def forward(self, inputs):
+            return {"u": self.fno(inputs["f"].reshape(-1, 1, 7, 7)).flatten(1)}
+
+    stop(problem, tmp_path, 3, Wrapper())
+    operator, inputs = train(problem, tmp_path, Wrapper(), resume=True), problem.sample(2, seed=0)
+    torch.testing.assert_close(fx.load(tmp_path, Wrapper())(inputs), operator(inputs))

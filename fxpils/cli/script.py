@@ -42,7 +42,7 @@ def main(
     name: str | None = None,
     equation: Any = None,
     presets: dict[str, dict[str, Any]] | None = None,
-    report: Callable[..., dict[str, Any]] | None = None,
+    report: Callable[..., dict[str, Any] | None] | None = None,
 ) -> Any:
     """Train ``make_problem(...)`` as the command line says, and return the operator.
 

@@ -34,13 +34,18 @@ def read(path: str | Path) -> dict[str, Any]:
     return FORMAT.read(locate(path))
 
 
+def weights_of(model: nn.Module) -> dict[str, Any]:
+    """Its ``state_dict``, less the constructor's arguments, which neuraloperator adds."""
+    return {key: value for key, value in model.state_dict().items() if key != "_metadata"}
+
+
 def write(path: str | Path, model: nn.Module, **rest: Any) -> None:
     content: dict[str, Any] = {"network": None, "settings": {"class": type(model).__name__}}
     # A subclass inherits the name of a built-in network, but computes something else.
     named = isinstance(model, Network) and getattr(model, "name", None) in NETWORKS
     if named and type(model) is network_class(str(model.name)):
         content = {"network": model.name, "settings": model.settings}
-    FORMAT.write(locate(path), content | {"weights": dict(model.state_dict())} | rest)
+    FORMAT.write(locate(path), content | {"weights": weights_of(model)} | rest)
 
 
 def with_weights(

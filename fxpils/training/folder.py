@@ -83,6 +83,9 @@ class RunFolder:
                     (self._target / name).replace(self.path / name)
                 else:
                     (self.path / name).unlink(missing_ok=True)
+            with suppress(OSError):  # An empty one would be resumed from step 0.
+                self._target.rmdir()
+            self._target = self.path
 
     def save_operator(self, operator: Operator) -> None:
         operator.save(self._target / FILE_NAME)

@@ -12,6 +12,7 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.errors import InputError
+from fxpils.models.files import weights_of
 from fxpils.models.operator import Operator
 from fxpils.ranks import Ranks
 from fxpils.training.calibration import calibrate
@@ -123,12 +124,12 @@ class Trainer:
     def _share_weights(self) -> None:
         if self.ranks.size > 1:
             model = self.operator.model
-            model.load_state_dict(self.ranks.on_first(lambda: on_cpu(model.state_dict())))
+            model.load_state_dict(self.ranks.on_first(lambda: on_cpu(weights_of(model))))
 
     def state(self) -> dict[str, Any]:
         """On rank 0, all that the coming steps depend on, in a form for any number of ranks."""
         return {
-            "weights": dict(self.operator.model.state_dict()),
+            "weights": weights_of(self.operator.model),
             "moments": self.optimizer.merged(self.optimizer.state()),
             "recovery": self.recovery.state(),
             "roll-outs": self.samples.state(),

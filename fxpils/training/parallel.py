@@ -27,7 +27,7 @@ class SharedOptimizer:
         shares = [list(range(len(groups)))] * ranks.size
         if self._divided:
             shares = _divide([optimizer.cost(group) for group in groups], ranks.size)
-        self._groups = shares[ranks.rank]  # Positions, since loading a state makes new groups.
+        self._groups = [groups[i] for i in shares[ranks.rank]]
         self._owned = [[p for i in share for p in groups[i]["params"]] for share in shares]
 
     def sum_gradients(self) -> bool:
@@ -49,8 +49,8 @@ class SharedOptimizer:
         if not self._divided:
             self.optimizer.step()
             return
-        for index in self._groups:
-            self.optimizer.step_group(self.optimizer.param_groups[index])
+        for group in self._groups:
+            self.optimizer.step_group(group)
         weights = [parameter for share in self._owned for parameter in share]
         counts = [sum(real(p).numel() for p in share) for share in self._owned]
         flat = _flatten(weights).cpu()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fxpils.errors import TrainingError
+from fxpils.models.files import weights_of
 from fxpils.training.parallel import SharedOptimizer
 
 INTERVAL = 50
@@ -69,7 +70,7 @@ class Recovery:
             self._strikes, self._recent = 0, []
 
     def _keep(self) -> None:
-        self._weights = copy.deepcopy(dict(self._model.state_dict()))
+        self._weights = copy.deepcopy(weights_of(self._model))
         self._moments = self._optimizer.state()
 
     def state(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import warnings
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from fxpils.training.report import choices, measure_errors, training_metrics
 from fxpils.training.settings import DEFAULT_STEPS, ROLL_OUT_STEPS, Settings
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals
 
-Report = Callable[[Any, Operator, Path], dict[str, Any]]
+Report = Callable[[Any, Operator, Path], dict[str, Any] | None]
 
 
 def train(
@@ -122,6 +123,7 @@ def _take_steps(trainer: Trainer, folder: RunFolder | None, display: Display) ->
             f"from step {len(trainer.losses):,}" if checkpoints.resume() else "no checkpoint yet"
         )
         display.print(table([("Resuming", found)]))
+    was_over = trainer.progress >= 1  # Its folder may then hold a test's figures.
     with deferred_signals() as received:
         with display.bar("Training", trainer.progress) as advance, closing(trainer.run()) as steps:
             for _ in steps:
@@ -134,19 +136,19 @@ def _take_steps(trainer: Trainer, folder: RunFolder | None, display: Display) ->
         if checkpoints:
             checkpoints.save()
         stop = max(trainer.ranks.collect(received()))
-        _save_unfinished(trainer, folder)  # The test can take long, or be cut short.
+        _mark_unfinished(trainer, resumable=folder is not None)
+        if folder and not was_over:  # The test can take long, or be cut short.
+            trainer.ranks.on_first(lambda: folder.save_operator(trainer.operator))
     if stop:
         raise Interrupted(trainer.operator.metrics["warning"], stop, trainer.operator)
 
 
-def _save_unfinished(trainer: Trainer, folder: RunFolder | None) -> None:
+def _mark_unfinished(trainer: Trainer, resumable: bool) -> None:
     """Give the operator its metrics so far, with a warning that ``_finish`` takes back."""
     stage = f"at {trainer.progress:.0%} of training" if trainer.progress < 1 else "before its test"
-    advice = " Go on with --resume (resume=True)." if folder else ""
+    advice = " Go on with --resume (resume=True)." if resumable else ""
     warning = f"The run is unfinished: it stopped {stage}.{advice}"
     trainer.operator.metrics = training_metrics(trainer) | {"warning": warning}
-    if folder:
-        trainer.ranks.on_first(lambda: folder.save_operator(trainer.operator))
 
 
 def _finish(
@@ -165,15 +167,19 @@ def _finish(
         folder.save_curve(trainer.losses)
         if example:
             folder.save_example(operator, example)
-        if report:
-            further = report(trainer.problem, operator, folder.path)
+        folder.publish()
+        if report and (further := report(trainer.problem, operator, folder.path)):
+            further = json.loads(json.dumps(further, default=_plain))
             display.print(table(further.items()))
             operator.metrics |= further
             folder.save_operator(operator)
-        folder.publish()
 
     trainer.ranks.on_first(save)
     display.print(table([("Saved to", folder.path)]))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _operator(problem: BaseProblem, model: nn.Module | str | None) -> Operator:

@@ -33,7 +33,7 @@ class Settings:
     checkpoint_seconds: float = 30.0
     """The training time between checkpoints."""
     loss: str = "auto"
-    """auto, preconditioned (L² norm), euclidean, weighted (dual norm), plain or supervised."""
+    """auto, preconditioned (L²), euclidean, weighted (dual), plain, supervised or a baseline."""
     preconditioner: str = "auto"
     """auto, gamg, hypre, gmg, lu, none, or PETSc options: --preconditioner='-pc_type icc'."""
     schur_weight: float | None = None
@@ -59,13 +59,14 @@ class Settings:
     test_samples: int | None = None
     """Unseen samples to test against solves: 256, or fewer on a large mesh. 0 skips the test."""
     quiet: bool = False
-    """Print nothing."""
+    """Print only warnings and errors."""
 
     def __post_init__(self) -> None:
         least = {"steps": 1, "batch": 1, "seed": 0, "test_samples": 0, "training_samples": 1}
         for name, bound in least.items():
             value = getattr(self, name)
-            if value is not None and not (hasattr(value, "__index__") and value >= bound):
+            unset = value is None and getattr(Settings, name) is None
+            if not (unset or (hasattr(value, "__index__") and value >= bound)):
                 raise InputError(f"{name} is {value}; it must be a whole number from {bound} up.")
         for name in ("minutes", "rate", "checkpoint_seconds"):
             value = getattr(self, name)
@@ -84,6 +85,7 @@ class Settings:
 
     def progress(self, step: int, seconds: float) -> float:
         """The fraction of the budget that is spent."""
+        assert self.steps or self.minutes, "fx.train fills in the default budget"
         return max(
             step / self.steps if self.steps else 0.0,
             seconds / (60 * self.minutes) if self.minutes else 0.0,
