@@ -21,7 +21,7 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import in_new_process, print_table, side_by_side
-from benchmarks.problems import RUNS, from_script, trained
+from benchmarks.problems import RUNS, from_script, relative_errors, trained
 from benchmarks.solvers import Solver, candidates
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
@@ -33,9 +33,7 @@ Method = Callable[[Fields], Fields]
 
 
 def error(problem: fx.Problem, solution: Fields, exact: Fields) -> float:
-    solution, norms = problem.signature.gauge(solution), problem.signature.squared_norms
-    errors, sizes = norms({name: solution[name] - exact[name] for name in exact}), norms(exact)
-    means = [(errors[name] / sizes[name]).sqrt().mean() for name in sizes]
+    means = [errors.mean() for errors in relative_errors(problem, solution, exact).values()]
     return float(torch.stack(means).max())
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import fxpils as fx
+from fxpils.discrete.fields import Fields
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 RUNS = Path("runs/benchmarks")
@@ -12,6 +13,13 @@ RUNS = Path("runs/benchmarks")
 
 def from_script(name: str, **keywords: Any) -> fx.Problem:
     return runpy.run_path(str(SCRIPTS / f"{name}.py"))[name](**keywords)
+
+
+def relative_errors(problem: fx.Problem, solution: Fields, exact: Fields) -> Fields:
+    """For each part, each sample's relative L² error."""
+    solution, norms = problem.signature.gauge(solution), problem.signature.squared_norms
+    errors, sizes = norms({name: solution[name] - exact[name] for name in exact}), norms(exact)
+    return {name: (errors[name] / sizes[name]).sqrt() for name in sizes}
 
 
 def trained(folders: dict[str, Path | None]) -> dict[str, Path]:

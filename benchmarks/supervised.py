@@ -21,6 +21,7 @@ from torch import Tensor
 
 import fxpils as fx
 from benchmarks.measure import print_table
+from benchmarks.problems import relative_errors
 from benchmarks.supervised_peer import Peer, Predictor, solve_banded, train_peer
 from fxpils.discrete.fields import Fields
 from fxpils.problems.poisson import clamped_square, poisson
@@ -48,9 +49,7 @@ PROBLEMS = {
 
 @torch.no_grad()
 def mean_error(problem: fx.Problem, predict: Predictor, inputs: Fields, exact: Tensor) -> float:
-    norms = problem.signature.squared_norms
-    squares = norms({"u": predict(inputs)["u"] - exact})["u"] / norms({"u": exact})["u"]
-    return squares.sqrt().mean().item()
+    return relative_errors(problem, predict(inputs), {"u": exact})["u"].mean().item()
 
 
 def until(goal: float, runs: Iterable[Run]) -> list[Run]:

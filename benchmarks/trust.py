@@ -15,7 +15,7 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import print_table
-from benchmarks.problems import RUNS, from_script, trained
+from benchmarks.problems import RUNS, from_script, relative_errors, trained
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 
@@ -55,9 +55,7 @@ def measure(problem: fx.Problem, operator: fx.Operator, inputs: Fields) -> dict[
     exact, solving, cold = timed(problem, problem.solve, inputs)
     _, polishing, warm = timed(problem, problem.solve, inputs, prediction)
 
-    norms = problem.signature.squared_norms
-    errors, sizes = norms({name: prediction[name] - exact[name] for name in exact}), norms(exact)
-    truth = {name: (errors[name] / sizes[name]).sqrt() for name in estimates}
+    truth = relative_errors(problem, prediction, exact)
     ratios = torch.cat([estimates[name] / truth[name] for name in estimates])
     return {
         "Samples": len(rows),

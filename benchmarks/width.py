@@ -132,7 +132,7 @@ def measure(name: str, unknowns: int, runs: list[dict[str, Any]]) -> list[Run]:
     from benchmarks import sized
     from fxpils.training.loop import Trainer
 
-    warnings.filterwarnings("ignore", "Training failed")
+    warnings.simplefilter("ignore", fx.TrainingWarning)
     make, take_steps = getattr(sized, name), Trainer.run
     fx.train(make(TINY), steps=1, test_samples=0, quiet=True)
     baseline, measured = peak_gigabytes(), []

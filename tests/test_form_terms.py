@@ -10,6 +10,7 @@ from dolfinx import fem, mesh
 from form_checks import (
     assemble,
     assert_close,
+    discretized,
     positional,
     random_fields,
     setting,
@@ -99,6 +100,15 @@ def test_a_fractional_power_and_its_derivatives_are_zero_at_zero():
     (first,) = torch.autograd.grad(total, u, create_graph=True)
     (second,) = torch.autograd.grad(first.sum(), u)
     assert total == 0 and not (plain.any() or first.any() or second.any())
+
+
+@pytest.mark.parametrize("budget", [0, 1000])
+def test_a_power_of_zero_does_not_depend_on_its_exponent(budget):
+    s = setting()
+    u, c = torch.zeros(1, s.u.x.array.size).double(), torch.tensor([[1.5]]).double()
+    power = discretized(s.u**s.c * s.v * dx(degree=2), {"u": s.u, "c": s.c}, budget)
+    total = power({"u": u, "c": c.requires_grad_()}).sum()
+    assert torch.autograd.grad(total, c)[0] == 0
 
 
 def test_a_small_domain_far_from_the_origin_keeps_its_digits():

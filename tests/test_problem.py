@@ -201,6 +201,16 @@ def test_fields_that_are_all_zero_get_usable_scales(square):
     assert all(0 < scale.scale[0] < np.inf for scale in problem.scales.values())
 
 
+def test_a_preconditioning_form_follows_its_coefficients(square):
+    s = square()
+    P, inputs = s.c * ufl.TrialFunction(s.V) * s.v * dx, {"f": fx.Uniform(s.f, 0, 1)}
+    problem = fx.Problem((s.laplace - s.f * s.v) * dx, s.u, [s.wall], inputs, P=P)
+    point = {"u": np.zeros((1, 49))}, draw(problem, 1)
+    before = problem.linearize(*point).surrogate.jacobian.sum()
+    s.c.value = 3
+    assert problem.linearize(*point).surrogate.jacobian.sum() == pytest.approx(3 * before)
+
+
 def test_a_rod_with_a_varying_modulus():
     rod = mesh.create_unit_interval(MPI.COMM_SELF, 8)
     V = fem.functionspace(rod, ("Lagrange", 1))

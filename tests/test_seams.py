@@ -3,6 +3,7 @@
 import functools
 
 import basix.ufl
+import operators
 import pytest
 import torch
 import ufl
@@ -11,6 +12,7 @@ from small_problems import box, clamp, flow, scalar
 
 import fxpils as fx
 from fxpils import memory
+from fxpils.models.matching import as_field
 
 
 def two_fields(order="fg", factor=1.0):
@@ -79,3 +81,25 @@ def test_the_ranks_of_a_node_share_its_memory(monkeypatch):
     monkeypatch.setenv("MPI_LOCALNRANKS", "4")
     with pytest.raises(fx.InputError, match="GB"):
         memory.require(half, "The job", "")
+
+
+def test_a_mixed_input_takes_one_number_for_each_component():
+    layout = operators.diffusion().signature.inputs["m"]
+    (values,) = as_field((1.0, 2.0, 3.0), layout, "m")
+    found = [values[dofs].unique().tolist() for part in layout.parts for dofs in part.dofs.T]
+    assert found == [[1], [2], [3]]
+
+
+def test_a_long_horizon_has_fewer_test_samples(monkeypatch):
+    problem = operators.heat()
+    assert problem.test_size(None) == 256
+    monkeypatch.setattr(problem.discrete, "horizon", 100_000)
+    assert problem.test_size(None) == 8
+
+
+def test_a_count_that_is_no_whole_number_is_refused(square):
+    s = square()
+    with pytest.raises(fx.InputError, match=r"horizon is 10\.0"):
+        fx.Problem(s.laplace * ufl.dx, s.u, inputs={"f": fx.Uniform(s.f, 0, 1)}, horizon=1 / 0.1)
+    with pytest.raises(fx.InputError, match="seed is None"):
+        fx.train(scalar(4, 4), seed=None)

@@ -23,7 +23,7 @@ class LastLayer(Network):
 
     rate = 2e-2
 
-    def __init__(self, problem: Any, network: Any = None, preconditioner: Any = "auto") -> None:
+    def __init__(self, problem: Any, network: Any, preconditioner: Any = "auto") -> None:
         if isinstance(problem, Signature):
             raise InputError(
                 "A last-layer preconditioner belongs to one mesh. Train a new operator there."

@@ -21,7 +21,8 @@ from fxpils.errors import InputError, SolveError
 SCHUR_WEIGHT = 8.0
 TEST_BATCH = 8
 MOST_TEST_SAMPLES = 256
-TESTED_DOFS = 8_000_000  # Over all samples. Solving for them takes a few minutes at most.
+# Over all samples, of up to that many time steps. Solving for them takes a few minutes.
+TESTED_DOFS, TESTED_STEPS = 8_000_000, 10
 
 
 def batches_of_test(count: int) -> list[tuple[int, int]]:
@@ -172,7 +173,8 @@ class BaseProblem(ABC):
 
     def test_size(self, wanted: int | None) -> int:
         """The number of test samples. A large mesh, where each is a dear solve, has fewer."""
-        affordable = TESTED_DOFS // self.signature.size // TEST_BATCH * TEST_BATCH
+        each = self.signature.size * max(1, self.discrete.horizon / TESTED_STEPS)
+        affordable = int(TESTED_DOFS / each) // TEST_BATCH * TEST_BATCH
         return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable)) if wanted is None else wanted
 
     def schur_weight(self, wanted: float | None) -> float:

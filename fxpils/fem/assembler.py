@@ -1,6 +1,6 @@
 """The residual and Jacobian of one sample, assembled by DOLFINx."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -74,17 +74,12 @@ class Assembler:
 
     @cached_property
     def _compiled_jacobian(self) -> list[list[BilinearForm | None]]:
-        return self._compile(self.derivatives)
+        return _compile(self.derivatives, lambda form: bool(self._reads(form)))
 
     @cached_property
     def _compiled_preconditioning(self) -> list[list[BilinearForm | None]]:
-        return self._compile(self._preconditioning or [])
-
-    def _compile(self, blocks: Blocks) -> list[list[BilinearForm | None]]:
-        return [
-            [None if form is None else BilinearForm(form, bool(self._reads(form))) for form in row]
-            for row in blocks
-        ]
+        # Its coefficients are not frozen, so any may have changed.
+        return _compile(self._preconditioning or [], lambda form: True)
 
     def set_inputs(self, inputs: Sample) -> None:
         for name, values in inputs.items():
@@ -128,6 +123,10 @@ class Assembler:
             for row, height in zip(blocks, sizes, strict=True)
         ]
         return rows[0][0] if len(rows) == 1 else sp.block_array(rows, format="csr")
+
+
+def _compile(blocks: Blocks, varies: Callable[[ufl.Form], bool]) -> list[list[BilinearForm | None]]:
+    return [[None if a is None else BilinearForm(a, varies(a)) for a in row] for row in blocks]
 
 
 def _derivative(form: ufl.Form, unknown: fem.Function) -> ufl.Form | None:

@@ -73,8 +73,8 @@ class Problem(BaseProblem):
         targets = arguments.input_targets(inputs, unknowns)
         feedback, bcs = dict(feedback or {}), arguments.as_list(bcs or [])
         arguments.check_feedback(feedback, unknowns, targets)
-        if horizon < 1:
-            raise InputError(f"The horizon is {horizon}; it must be at least one step.")
+        if not hasattr(horizon, "__index__") or horizon < 1:
+            raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
         arguments.check_memory(unknowns)
         self.unknowns, self._varying = unknowns, unknowns | targets
         layouts = {name: layout_of(name, c) for name, c in self._varying.items()}
@@ -151,7 +151,7 @@ class Problem(BaseProblem):
     def estimate_error(self, solution: Fields, inputs: Fields) -> Fields:
         """For each part, each sample's relative L² distance from the finite-element solution.
 
-        It comes from the residual r, by Krylov steps on Je = r, and needs no reference solve.
+        It comes from the residual r, by Krylov steps on Je = r, or from a solve if those fail.
         """
         solution, inputs = self._on_host(solution, inputs)
         batches.check_finite(solution | inputs)

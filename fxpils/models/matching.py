@@ -47,13 +47,16 @@ def as_field(value: Any, layout: Layout, name: str) -> Tensor:
         raise InputError(f"'{name}' is a UFL expression. Interpolate it into a Function first.")
     elif callable(value):
         value = _from_formula(value, layout, name)
-    values, part = batches.as_tensor(value, name), layout.parts[0]
+    values = batches.as_tensor(value, name)
     if values.ndim == 0:
         return values.expand(1, layout.size)
     if values.ndim == 1 and layout.size == 1:
         return values[:, None]
-    if values.ndim == 1 and len(values) == part.components and part.dofs.size == layout.size:
-        return values.repeat(len(part.dofs))[None]
+    if values.ndim == 1 and len(values) == sum(part.components for part in layout.parts):
+        component = np.empty(layout.size, int)
+        for i, dofs in enumerate(dofs for part in layout.parts for dofs in part.dofs.T):
+            component[dofs] = i
+        return values[None, component]
     return values[None] if values.ndim == 1 else values
 
 

@@ -38,7 +38,7 @@ GAMG = Method(
 )
 # Half the work: one smoothing step, damped for the upper four fifths of the spectrum.
 LIGHT_GAMG = Method(
-    "GAMG V-cycle",
+    "light GAMG V-cycle",
     {
         **GAMG.options,
         "mg_levels_ksp_max_it": 1,
@@ -46,7 +46,7 @@ LIGHT_GAMG = Method(
     },
 )
 # A third less work, by coarsening twice as fast on the finest level.
-SPARSE_GAMG = Method("GAMG V-cycle", {**GAMG.options, "pc_gamg_aggressive_coarsening": 1})
+SPARSE_GAMG = Method("sparse GAMG V-cycle", {**GAMG.options, "pc_gamg_aggressive_coarsening": 1})
 HYPRE = Method(
     "BoomerAMG V-cycle",
     {"pc_type": "hypre", "pc_hypre_type": "boomeramg"},

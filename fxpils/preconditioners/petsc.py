@@ -150,6 +150,8 @@ def scipy_matrix(matrix: PETSc.Mat) -> sp.csr_array:
 
 
 def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
+    matrix = sp.csr_array(matrix)
+    matrix.sum_duplicates()
     # PETSc's factorisations and smoothers want every diagonal entry stored, even a zero.
     rows = np.repeat(np.arange(matrix.shape[0], dtype=matrix.indptr.dtype), np.diff(matrix.indptr))
     lacking = np.ones(matrix.shape[0], bool)

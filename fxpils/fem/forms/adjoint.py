@@ -87,8 +87,9 @@ def _partial(graph: Graph, node: Node, i: int) -> Node:
             return other
         case "div":
             return mul(apply("div", node, x), -1) if i else apply("div", graph.one, other)
-        case "pow" if i:
-            return mul(node, apply("log", other))
+        case "pow" if i:  # Zero stays zero, whatever the exponent.
+            base = apply("where", apply("eq", other, graph.zero), graph.one, other)
+            return mul(node, apply("log", base))
         case "pow":
             return mul(other, apply("pow", x, add(other, -1)))
         case "minimum" | "maximum":

@@ -85,7 +85,7 @@ def _differentiated(
         pointwise: The nodes that follow from those, each after its operands.
         tests: The maps from the test function, each with the node that it multiplies.
     """
-    maps = [*(to_points for _, to_points in values.values()), *dict(tests)]
+    maps = [m for _, m in values.values()] + [m for m, _ in tests]
     graph = Graph(len(names) + 1 + len(maps))
     inputs = dict(zip(maps, graph.inputs[len(names) + 1 :], strict=True))
 
@@ -113,12 +113,15 @@ def _differentiated(
     ]
     derivatives.append(assembled([(m, copies[rest]) for m, rest in tests]))
     program, registers = emit(graph.inputs, [node for nodes in derivatives for node in nodes])
-    columns = [(names[i], m.map.matrix.nonzero()[1]) for i, m in values.values()]
+    supports: dict[str, np.ndarray] = {}
+    for i, m in values.values():
+        columns = np.unique(m.map.matrix.nonzero()[1])
+        supports[names[i]] = np.union1d(supports.get(names[i], columns), columns)
     return SparseTerm(
         names,
         program,
         [tuple(registers[node] for node in nodes) for nodes in derivatives],
-        {n: np.unique(np.hstack([c for key, c in columns if key == n])) for n in dict(columns)},
+        supports,
         size,
         maps,
     )
