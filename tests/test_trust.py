@@ -65,6 +65,14 @@ def test_estimates_track_the_error_in_and_outside_the_distribution(name):
         assert_tracks(problem, factor, error)
 
 
+def test_estimates_find_the_soft_modes_of_an_unusual_contrast():
+    problem = PROBLEMS["darcy"]()
+    k = 2 * script("darcy")(size=SIZE, length=0.15).sample(64, seed=0)["k"]
+    exact, prediction = problem.solve({"k": k}), problem.solve({"k": 0.9 * k})
+    truth = true_errors(problem, prediction, exact)
+    assert_close(problem.estimate_error(prediction, {"k": k}), truth, rtol=0.05, atol=0)
+
+
 @pytest.mark.parametrize("name", ["stokes", "darcy"])
 def test_estimates_where_a_factorisation_is_too_large(name, monkeypatch):
     monkeypatch.setattr(estimation, "can_factorise", lambda _: False)

@@ -18,10 +18,11 @@ from fxpils.preconditioners.metric import solution_norm
 # What may remain, relative to the error found: of the linear system, and of the nonlinear one.
 REDUCTION = 0.02
 NONLINEARITY = 0.25
-# In units of the solution's scale: an error that is none, and the distance between two states
-# whose residuals give the Jacobian's action.
-ROUNDING = 1e-12
-NUDGE = 1e-6
+# The next three are in units of the solution's scale. A large error marks an unusual input, whose
+# softest modes show only late in the search, so no more than this may remain of it.
+LARGEST_REMAINDER = 5e-5
+ROUNDING = 1e-12  # An error that is none.
+NUDGE = 1e-6  # The distance between two states whose residuals give the Jacobian's action.
 MOST_STEPS = 40
 MOST_LINEARISATIONS = 3
 DOFS_AT_ONCE = 200_000
@@ -131,7 +132,8 @@ class ErrorEstimator:
 
             gains[rows] = torch.maximum(gains[rows], self._size(direction))
             remaining = gains[rows] * self._size(remainder)
-            done = remaining <= REDUCTION * self._size(steps[rows]) + ROUNDING
+            allowed = (REDUCTION * self._size(steps[rows])).clamp(max=LARGEST_REMAINDER)
+            done = remaining <= allowed + ROUNDING
             if done.any():  # Those rows leave the batch.
                 left = ~done[:, 0]
                 rows, remainder = rows[left], remainder[left]
