@@ -6,6 +6,7 @@ as late as the test and the pictures.
 """
 
 import multiprocessing
+import os
 import random
 import signal
 import sys
@@ -36,6 +37,8 @@ def main(kills: int = 20, steps: int = 60, seed: int = 0) -> None:
         seed: The seed of the moments.
     """
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
+    # A child has to be told again, or it rounds differently from its parent.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     problem, rng = tiny.diffusion(nonlinear=True, transient=True), random.Random(seed)
     processes = multiprocessing.get_context("fork")
 
