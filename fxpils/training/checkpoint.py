@@ -13,6 +13,7 @@ from fxpils.errors import InputError
 from fxpils.saved import SavedProblem
 from fxpils.storage import Format
 from fxpils.training.loop import Trainer
+from fxpils.training.stopping import TrainingWarning
 
 FORMAT = Format("fxpils checkpoint", version=1, classes=())
 
@@ -52,6 +53,7 @@ class Checkpoints:
             warnings.warn(
                 f"Cannot write '{self._path}' ({error.strerror or error}); the last good "
                 "checkpoint is kept. Free some space before the run ends.",
+                TrainingWarning,
                 stacklevel=1,
             )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class TrainingWarning(UserWarning):
-    """An operator that failed its test or could not be tested in full."""
+    """An operator failed its test or was not tested in full, or a checkpoint was not written."""
 
 
 class Interrupted(KeyboardInterrupt):
