@@ -1,5 +1,6 @@
 """What the numbers of a field mean: where its nodes are, and which dofs belong to which part."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -89,6 +90,11 @@ class Part:
         blocks = sp.kron(matrix, sp.eye_array(self.components), format="coo")
         dofs = self.dofs.ravel()
         return sp.csr_array((blocks.data, (dofs[blocks.row], dofs[blocks.col])), (size, size))
+
+
+def union(dofs: Iterable[np.ndarray]) -> np.ndarray:
+    """All those dofs, sorted. On a large mesh, counting is many times as fast as ``np.unique``."""
+    return np.flatnonzero(np.bincount(np.concatenate([np.empty(0, np.int64), *dofs])))
 
 
 def nodes_of(part: Part) -> Nodes:

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 import numpy as np
 from torch import Tensor
 
-from fxpils.discrete.fields import Fields
+from fxpils.discrete.fields import Fields, union
 from fxpils.discrete.integral import Integral
 from fxpils.discrete.linear import SparseMap, Table, as_columns
 from fxpils.discrete.quadrature import QuadratureTerm
@@ -78,6 +78,4 @@ class BatchedForm:
 
     def support(self, name: str) -> np.ndarray:
         """The sorted dofs of the field ``name`` that the form can depend on."""
-        nothing = np.empty(0, np.int64)
-        dofs = [term.supports.get(name, nothing) for term in self.terms]
-        return np.unique(np.concatenate([nothing, *dofs]))
+        return union(term.supports[name] for term in self.terms if name in term.supports)

@@ -9,6 +9,7 @@ from dolfinx import fem
 
 from fxpils import memory
 from fxpils.discrete.constraints import Constraint
+from fxpils.discrete.fields import union
 from fxpils.discrete.form import BatchedForm
 from fxpils.errors import InputError
 from fxpils.fem.distributions.base import Distribution
@@ -137,7 +138,7 @@ def input_support(
     """The dofs of an input that the forms or the Dirichlet conditions read."""
     read = [form.support(name) for form in forms.values()]
     read += [c.sources[name].matrix.indices for c in constraints.values() if name in c.sources]
-    support = np.unique(np.concatenate(read)).astype(np.int64)
+    support = union(read)
     if not support.size:
         raise InputError(
             f"Nothing uses the input '{name}': it is in neither the form nor a boundary "

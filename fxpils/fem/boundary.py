@@ -7,6 +7,7 @@ import scipy.sparse as sp
 from dolfinx import fem
 
 from fxpils.discrete.constraints import Constraint
+from fxpils.discrete.fields import union
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
 from fxpils.fem.spaces import Coefficient, values_of
@@ -74,7 +75,7 @@ class Boundary:
             if (rows := np.flatnonzero(numbers)).size:
                 entries = (np.ones(len(rows)), (rows, numbers[rows] - 1))
                 sources[name] = SparseMap(sp.csr_array(entries, (len(values), data.size)))
-        fixed = np.unique(np.concatenate([np.zeros(0, np.int64), *dofs]))
+        fixed = union(dofs)
         return Constraint(fixed, Table(values), sources)
 
     def _set(self, unknown: str) -> np.ndarray:

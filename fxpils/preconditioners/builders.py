@@ -37,17 +37,26 @@ class Preconditioner:
         inverse: An approximation of the Jacobian's inverse, if it is one.
         norm: Finds a symmetric positive definite matrix to measure residuals by, if it gives one.
             Showing that it is definite takes time, which most losses need not spend.
-        contraction: The factor by which one application of ``inverse`` shrinks an error.
-        spread: The ratio of the preconditioned Jacobian's extreme eigenvalues, in magnitude.
+        measure: Finds the ``contraction`` and the ``spread``, which a preconditioner that is
+            rejected on other grounds does not need.
         softness: How much softer the softest mode is than the material; see ``softness``.
     """
 
     name: str
     inverse: LinearMap | None
     norm: Callable[[], LinearMap | None]
-    contraction: float
-    spread: float
+    measure: Callable[[], tuple[float, float]]
     softness: float = 0.0
+
+    @property
+    def contraction(self) -> float:
+        """The factor by which one application of ``inverse`` shrinks an error."""
+        return self.measure()[0]
+
+    @property
+    def spread(self) -> float:
+        """The ratio of the preconditioned Jacobian's extreme eigenvalues, in magnitude."""
+        return self.measure()[1]
 
     @property
     def locks(self) -> bool:
@@ -156,10 +165,13 @@ def measured(
     name: str, inverse: LinearMap, norm: Callable[[], LinearMap | None], system: System
 ) -> Preconditioner:
     """``inverse`` with its measured quality."""
-    eigenvalues = eigenvalues_on(system, inverse)
-    contraction = float(np.abs(1 - eigenvalues).max())
-    soft = softness(system, inverse)
-    return Preconditioner(name, inverse, norm, contraction, spread(eigenvalues), soft)
+
+    @cache
+    def measure() -> tuple[float, float]:
+        eigenvalues = eigenvalues_on(system, inverse)
+        return float(np.abs(1 - eigenvalues).max()), spread(eigenvalues)
+
+    return Preconditioner(name, inverse, norm, measure, softness(system, inverse))
 
 
 def multipliers(system: System) -> list[Part]:
@@ -220,6 +232,5 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
         f"block norm ({method.name} and a Schur diagonal)",
         None,
         lambda: _scaled(_gauged(norm, system, np.flatnonzero(reciprocal)), factors, factors),
-        contraction,
-        spread(schur),
+        lambda: (contraction, spread(schur)),
     )

@@ -63,12 +63,16 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
         except InputError:
             pass  # Multigrid breaks down on an indefinite matrix.
         else:
-            good = cycle.contraction < WORST_CONTRACTION and cycle.spread < WORST_SPREAD
-            if good and cycle.inverse and cycle.locks:
-                good = amplification(system, cycle.inverse) < WORST_AMPLIFICATION
-            if good or (cycle.contraction < 1 and not affordable):
+            if _is_good(cycle, system) or (not affordable and cycle.contraction < 1):
                 return cycle
     return _build(system, LU, symmetric, schur_weight)
+
+
+def _is_good(cycle: Preconditioner, system: System) -> bool:
+    tame = not (cycle.inverse and cycle.locks) or (
+        amplification(system, cycle.inverse) < WORST_AMPLIFICATION
+    )
+    return tame and cycle.contraction < WORST_CONTRACTION and cycle.spread < WORST_SPREAD
 
 
 def _cheap_cycle(system: System, schur_weight: float) -> Preconditioner | None:

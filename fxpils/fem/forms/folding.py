@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.sparse as sp
 
+from fxpils.discrete.fields import union
 from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.program import PointMap
 from fxpils.discrete.sparse import SparseTerm
@@ -115,8 +116,8 @@ def _differentiated(
     program, registers = emit(graph.inputs, [node for nodes in derivatives for node in nodes])
     supports: dict[str, np.ndarray] = {}
     for i, m in values.values():
-        columns = np.unique(m.map.matrix.nonzero()[1])
-        supports[names[i]] = np.union1d(supports.get(names[i], columns), columns)
+        columns = m.map.matrix.nonzero()[1]
+        supports[names[i]] = union([supports.get(names[i], columns), columns])
     return SparseTerm(
         names,
         program,

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 import ufl
 
+from fxpils.discrete.fields import union
 from fxpils.discrete.integral import Integral
 from fxpils.discrete.quadrature import QuadratureTerm
 from fxpils.fem.forms.adjoint import Adjoint
@@ -81,8 +82,7 @@ def quadrature_term(
 
 
 def _support(atoms: list[Atom]) -> np.ndarray:
-    dofs = [x.dofs[np.broadcast_to(x.table.any(axis=0), x.dofs.shape)] for x in atoms]
-    return np.unique(np.concatenate([np.empty(0, np.int64), *dofs]))
+    return union(x.dofs[np.broadcast_to(x.table.any(axis=0), x.dofs.shape)] for x in atoms)
 
 
 def _rows(node: Node) -> int:
