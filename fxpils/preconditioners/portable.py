@@ -1,7 +1,8 @@
 """Multigrid cycles and direct solvers as plain data, which need no PETSc to be applied."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -36,20 +37,36 @@ class Level:
             leading = diagonal @ self.matrix.matrix @ leading + coefficient * diagonal
         return SparseMap(leading)
 
-    def smooth(self, residual: Tensor, transpose: bool) -> Tensor:
+    @cached_property
+    def _folded(self) -> tuple[SparseMap, SparseMap, SparseMap]:
+        """For a diagonal smoother S: 2S - SAS, and the transfers with the smoothing in them."""
+        S, A, P = self._leading.matrix, self.matrix.matrix, self.prolongation.matrix
+        down, up = P - S @ (A.T @ P), P - S @ (A @ P)
+        return SparseMap(2 * S - S @ A @ S), SparseMap(down), SparseMap(up)
+
+    def cycle(self, right: Tensor, coarser: Callable[[Tensor], Tensor], transpose: bool) -> Tensor:
+        """Smooth, correct by the ``coarser`` levels, and smooth again."""
+        if len(self.coefficients) == 1:  # Three products then do the work of six.
+            both, down, up = self._folded
+            down, up = (up, down) if transpose else (down, up)
+            correction = coarser(down.apply_transpose(right))
+            return up.add_to(both.multiply(right, transpose), correction, transpose=False)
+        x = self._smooth(right, transpose)
+        residual = self.matrix.subtract_from(right, x, transpose)
+        correction = coarser(self.prolongation.apply_transpose(residual))
+        x = self.prolongation.add_to(x, correction, transpose=False)
+        residual = self.matrix.subtract_from(right, x, transpose)
+        if self.coefficients[2:]:
+            return x.add_(self._smooth(residual, transpose))
+        return self._leading.add_to(x, residual, transpose)
+
+    def _smooth(self, residual: Tensor, transpose: bool) -> Tensor:
         """The correction for a residual, by Horner's rule."""
         x = self._leading.multiply(residual, transpose)
         for coefficient in self.coefficients[2:]:
             x = self.matrix.add_to(coefficient * residual, x, transpose)
             x *= self.inverse_diagonal.like(x)
         return x
-
-    def improve(self, x: Tensor, right: Tensor, transpose: bool) -> Tensor:
-        """Add the correction for its own residual to ``x``."""
-        residual = self.matrix.subtract_from(right, x, transpose)
-        if self.coefficients[2:]:
-            return x.add_(self.smooth(residual, transpose))
-        return self._leading.add_to(x, residual, transpose)
 
 
 @dataclass(eq=False)
@@ -65,18 +82,11 @@ class Cycle(TwoWayMap):
     coarse: LinearMap
 
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
+        cycle = partial(self.coarse.multiply, transpose=transpose)
+        for level in reversed(self.levels):
+            cycle = partial(level.cycle, coarser=cycle, transpose=transpose)
         # Sparse products want the batch innermost, and the steps between them keep that order.
-        right, descent = as_columns(x).T, []
-        for level in self.levels:
-            x = level.smooth(right, transpose)
-            descent.append((level, right, x))
-            residual = level.matrix.subtract_from(right, x, transpose)
-            right = level.prolongation.apply_transpose(residual)
-        correction = self.coarse.multiply(right, transpose)
-        for level, right, x in reversed(descent):
-            x = level.prolongation.add_to(x, correction, transpose=False)
-            correction = level.improve(x, right, transpose)
-        return correction
+        return cycle(as_columns(x).T)
 
 
 @dataclass(eq=False)
