@@ -1,5 +1,6 @@
 """Files that a release wrote must keep opening. Never rewrite them; a new format gets a folder."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from tests import stored_cases
+from tests.stored_cases import CASES
 
 STORED = Path(__file__).parent / "stored" / "v1"
 NETWORKS = {
@@ -58,3 +61,58 @@ def test_a_checkpoint_resumes(tmp_path):
     model = fx.LatticeNet(problem, **NETWORKS["lattice"])
     operator = fx.train(problem, model, out=tmp_path, resume=True, **RUN)
     torch.testing.assert_close(operator(inputs)["u"], arrays["lattice"])
+
+
+def case_arrays(folder):
+    with np.load(folder / "expected.npz") as file:
+        arrays = {name: torch.from_numpy(values) for name, values in file.items()}
+    return {k.removeprefix("input "): v for k, v in arrays.items() if "input " in k}, arrays
+
+
+FOLDERS = [path.parent for path in sorted(STORED.parent.glob("v*/*/problem.h5"))]
+each_case = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parent.name}-{f.name}")
+
+
+@pytest.mark.filterwarnings("ignore:.*(barely beats|unfinished)")
+@each_case
+def test_the_operators_of_a_case_predict_what_they_did(folder):
+    inputs, arrays = case_arrays(folder)
+    for name in {"stopped", "operator", "own"} & set(arrays):
+        operator = fx.load(folder / f"{name}.h5", stored_cases.Own() if name == "own" else None)
+        torch.testing.assert_close(*operator(inputs).values(), arrays[name])
+
+
+@each_case
+def test_a_saved_case_has_its_samples_residual_and_loss(folder):
+    (inputs, arrays), problem = case_arrays(folder), fx.load_problem(folder / "problem.h5")
+    solution = dict.fromkeys(problem.signature.unknowns, arrays["operator"])
+    torch.testing.assert_close(problem.sample(3, seed=0), inputs)
+    torch.testing.assert_close(*problem.residual(solution, inputs).values(), arrays["residual"])
+    losses = fx.PreconditionedLoss(problem).per_sample(solution, inputs)
+    torch.testing.assert_close(losses, arrays["loss"], rtol=1e-4, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*barely beats")
+@each_case
+def test_a_saved_case_trains(folder):
+    problem = fx.load_problem(folder / "problem.h5")
+    operator = fx.train(problem, steps=200, batch=4, quiet=True)
+    assert max(operator.metrics["test_error"].values()) < 0.3
+
+
+@pytest.mark.filterwarnings("ignore:.*(barely beats|unfinished)")
+@each_case
+def test_a_stopped_case_resumes_from_its_weights_and_step(folder, tmp_path):
+    shutil.copy(folder / "checkpoint.h5", tmp_path)
+    make, options = CASES[folder.name]
+    problem, stopped, seen = make(), fx.load(folder / "stopped.h5"), []
+
+    def note(model, _):
+        if model.training and torch.is_grad_enabled():
+            seen.append(copy.deepcopy(model.state_dict()))
+
+    model = stored_cases.network(problem)
+    model.register_forward_pre_hook(note)
+    fx.train(problem, model, out=tmp_path, resume=True, **stored_cases.RUN, **options)
+    assert 0 < len(seen) == stored_cases.RUN["steps"] - stopped.metrics["steps"] < 10
+    torch.testing.assert_close(seen[0], stopped.model.state_dict())

@@ -1,0 +1,141 @@
+"""Small problems whose files hold every kind of stored value.
+
+``python -m tests.stored_cases FOLDER`` writes the fixtures of a new format version.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import basix.ufl
+import numpy as np
+import torch
+import ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+from ufl import div, dot, dx, grad, inner
+
+import fxpils as fx
+from tests.tiny import at_step
+
+RUN = {"steps": 40, "batch": 2, "test_samples": 2, "quiet": True}
+
+
+def on_edge(x):
+    return np.isclose(x[0] * x[1] * (1 - x[0]) * (1 - x[1]), 0)
+
+
+def stokes():
+    """A mixed element with a gauge, the block norm and a multigrid cycle."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 4, 4)
+    P2, P1 = (basix.ufl.element("P", "triangle", d, shape=s) for d, s in ((2, (2,)), (1, ())))
+    W = fem.functionspace(square, basix.ufl.mixed_element([P2, P1]))
+    V = W.sub(0).collapse()[0]
+    w, f = fem.Function(W, name="w"), fem.Function(V)
+    (u, p), (v, q) = ufl.split(w), ufl.TestFunctions(W)
+    F = (inner(grad(u), grad(v)) - p * div(v) - q * div(u) - dot(f, v)) * dx
+    walls = fem.locate_dofs_geometrical((W.sub(0), V), on_edge)
+    bcs = [fem.dirichletbc(fem.Function(V), walls, W.sub(0))]
+    return fx.Problem(F, w, bcs, {"f": fx.SineSeries(f, modes=2)})
+
+
+def convection():
+    """Factorisations at several anchors, given rows as Dirichlet data, and materials."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 4, 4)
+    V = fem.functionspace(square, ("P", 1))
+    u, g, v = fem.Function(V), fem.Function(V), ufl.TestFunction(V)
+    wind, f = fem.Constant(square, 1.0), fem.Function(fem.functionspace(square, ("DG", 0)))
+    F = (dot(grad(u), grad(v)) + (wind * u.dx(0) - f) * v) * dx
+    rows = np.random.default_rng(0).random((40, 2)) @ V.tabulate_dof_coordinates()[:, :2].T
+    inputs = {
+        "wind": fx.Uniform(wind, -8, 8),
+        "g": fx.Empirical(g, rows),
+        "f": fx.PerGroup(f, [np.arange(8), np.arange(8, 20)], 1, 5, log=True),
+    }
+    return fx.Problem(F, u, [fem.dirichletbc(g, fem.locate_dofs_geometrical(V, on_edge))], inputs)
+
+
+def reaction():
+    """A nonlinear time step, evaluated at quadrature points."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 2, 2, mesh.CellType.quadrilateral)
+    V = fem.functionspace(square, ("P", 3))
+    u, old, v = fem.Function(V, name="u"), fem.Function(V), ufl.TestFunction(V)
+    F = ((u + u**3 / 10 - old) * v + 0.02 * (1 + u**2) * dot(grad(u), grad(v))) * dx(degree=8)
+    inputs = {"old": fx.BoundedField(old, 0.5, -1, 1)}
+    return fx.Problem(F, u, [], inputs, feedback={"old": "u"}, horizon=3)
+
+
+def darcy():
+    """A cycle that is rescaled for each sample."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 9, 9)
+    V = fem.functionspace(square, ("P", 1))
+    u, k, v = fem.Function(V), fem.Function(V), ufl.TestFunction(V)
+    wall = fem.dirichletbc(0.0, fem.locate_dofs_geometrical(V, on_edge), V)
+    F = (k * dot(grad(u), grad(v)) - v) * dx
+    return fx.Problem(F, u, [wall], {"k": fx.LogNormalField(k, 0.3)})
+
+
+CASES = {
+    "darcy": (darcy, {}),
+    "stokes": (stokes, {}),
+    "convection": (convection, {"optimizer": "adam"}),
+    "reaction": (reaction, {}),
+}
+
+
+def network(problem):
+    torch.manual_seed(0)
+    return fx.LatticeNet(problem, shape=(4, 4), width=4, depth=1, rank=2)
+
+
+class Own(torch.nn.Module):
+    """A user's network for ``reaction``."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.zeros(49))
+
+    def forward(self, inputs):
+        return {"u": self.gain * inputs["old"]}
+
+
+def stop():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def write_case(name, folder):
+    """The problem, a checkpoint from the middle of a run, its operator, and what they give."""
+    make, options = CASES[name]
+    problem = make()
+    folder.mkdir(parents=True)
+    problem.save(folder / "problem.h5", test_samples=2)
+    with tempfile.TemporaryDirectory() as out:
+        try:
+            model = at_step(network(problem), 34, stop)
+            fx.train(problem, model, out=out, **RUN, **options)
+        except KeyboardInterrupt:
+            shutil.copy(Path(out, "checkpoint.h5"), folder)
+            shutil.copy(Path(out, "operator.h5"), folder / "stopped.h5")
+        operator = fx.train(problem, network(problem), out=out, resume=True, **RUN, **options)
+    operator.save(folder / "operator.h5")
+    operators = ["stopped", "operator"]
+    if name == "reaction":
+        fx.train(problem, Own(), **RUN).on(make()).save(folder / "own.h5")
+        operators.append("own")
+    inputs = problem.sample(3, seed=0)
+    arrays = {f"input {key}": values for key, values in inputs.items()}
+    for file in operators:
+        loaded = fx.load(folder / f"{file}.h5", Own() if file == "own" else None)
+        (arrays[file],) = loaded(inputs).values()
+    saved, solution = fx.load_problem(folder / "problem.h5"), operator(inputs)
+    arrays["loss"] = fx.PreconditionedLoss(saved).per_sample(solution, inputs)
+    (arrays["residual"],) = saved.residual(solution, inputs).values()
+    np.savez(folder / "expected.npz", **{key: values.numpy() for key, values in arrays.items()})
+
+
+if __name__ == "__main__":
+    for case in CASES:
+        write_case(case, Path(sys.argv[1], case))
