@@ -74,12 +74,14 @@ class Part:
         dofs: Its positions in the field, ``(nodes, components)``.
         nodes: Where it lives, or ``None`` for a ``Constant``, which has one row of ``dofs``.
         mass: The scalar mass matrix of ``nodes``; ``[[1]]`` for a ``Constant``.
+        shape: That of its values in UFL, if known. A symmetric tensor has fewer components.
     """
 
     name: str
     dofs: np.ndarray
     nodes: Nodes | None
     mass: sp.csr_array
+    shape: tuple[int, ...] | None = None
 
     @property
     def components(self) -> int:

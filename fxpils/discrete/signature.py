@@ -1,6 +1,6 @@
 """What an operator knows of its problem: the fields, their geometry and the constraints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -60,7 +60,7 @@ class Signature:
         """The parts of all unknowns, with ``dofs`` as positions in a stacked vector."""
         parts, start = [], 0
         for layout in self.unknowns.values():
-            parts += [Part(p.name, p.dofs + start, p.nodes, p.mass) for p in layout.parts]
+            parts += [replace(p, dofs=p.dofs + start) for p in layout.parts]
             start += layout.size
         return parts
 

@@ -55,7 +55,9 @@ def _nodes(points: np.ndarray, cells: np.ndarray, element: basix.ufl._ElementBas
 def layout_of(name: str, coefficient: Coefficient) -> Layout:
     if isinstance(coefficient, fem.Constant):
         dofs = np.arange(coefficient.value.size)[None]
-        return Layout([Part(name, dofs, None, sp.eye_array(1, format="csr"))])
+        return Layout(
+            [Part(name, dofs, None, sp.eye_array(1, format="csr"), coefficient.ufl_shape)]
+        )
     return Layout(list(_parts(name, coefficient.function_space)))
 
 
@@ -72,7 +74,7 @@ def _parts(name: str, space: fem.FunctionSpace) -> Iterator[Part]:
     dofs = np.empty((len(points), cell_dofs.shape[2]), np.int64)
     dofs[nodes.cells] = cell_dofs
     mass = ufl.TrialFunction(scalar) * ufl.TestFunction(scalar) * ufl.dx
-    yield Part(name, dofs, nodes, assemble_matrix(mass))
+    yield Part(name, dofs, nodes, assemble_matrix(mass), tuple(space.value_shape))
 
 
 def _cell_dofs(space: fem.FunctionSpace) -> np.ndarray:
