@@ -14,10 +14,9 @@ import torch
 from torch import nn
 
 from fxpils.discrete.problem import BaseProblem
-from fxpils.discrete.scales import Scale
 from fxpils.errors import InputError
 from fxpils.losses.selection import select_loss
-from fxpils.models.network import DEFAULT, Network, network_class
+from fxpils.models.creation import operator_to_train
 from fxpils.models.operator import Operator
 from fxpils.ranks import Ranks, world
 from fxpils.training.checkpoint import Checkpoints
@@ -106,7 +105,7 @@ def _trainer(
             "to a multiple of the number of ranks."
         )
     torch.default_generator.manual_seed(int(settings.seed))
-    operator = _operator(problem, model)
+    operator = operator_to_train(problem, model)
     assert settings.schur_weight is not None  # _settings has filled it in.
     choice = (settings.loss, settings.preconditioner, settings.schur_weight)
     loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
@@ -180,27 +179,3 @@ def _finish(
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _operator(problem: BaseProblem, model: nn.Module | str | None) -> Operator:
-    if isinstance(model, Operator):
-        operator = model.on(problem)
-        operator.scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
-        return operator
-    if model is None or isinstance(model, str):
-        model = network_class(model or DEFAULT)(problem)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model is a {type(model).__name__}; pass a name or a torch module.")
-    if isinstance(model, Network) and model.signature is not problem.signature:
-        raise InputError("The network was built for another problem. Build one for this problem.")
-    return Operator(model, problem.signature, problem.scales)
-
-
-def _with_range(old: Scale, new: Scale) -> Scale:
-    """The weights are tied to the old offset and scale, but the range is that of the new inputs."""
-    if old.logarithmic and new.low.min() <= 0:
-        raise InputError(
-            "The operator reads the logarithm of an input that is no longer positive. Keep it "
-            "positive, or train a new operator."
-        )
-    return dataclasses.replace(old, low=new.low, high=new.high)

@@ -1,0 +1,35 @@
+"""The operator that a run starts from."""
+
+import dataclasses
+
+from torch import nn
+
+from fxpils.discrete.problem import BaseProblem
+from fxpils.discrete.scales import Scale
+from fxpils.errors import InputError
+from fxpils.models.network import DEFAULT, Network, network_class
+from fxpils.models.operator import Operator
+
+
+def operator_to_train(problem: BaseProblem, model: nn.Module | str | None) -> Operator:
+    if isinstance(model, Operator):
+        operator = model.on(problem)
+        operator.scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
+        return operator
+    if model is None or isinstance(model, str):
+        model = network_class(model or DEFAULT)(problem)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}; pass a name or a torch module.")
+    if isinstance(model, Network) and model.signature is not problem.signature:
+        raise InputError("The network was built for another problem. Build one for this problem.")
+    return Operator(model, problem.signature, problem.scales)
+
+
+def _with_range(old: Scale, new: Scale) -> Scale:
+    """The weights are tied to the old offset and scale, but the range is that of the new inputs."""
+    if old.logarithmic and new.low.min() <= 0:
+        raise InputError(
+            "The operator reads the logarithm of an input that is no longer positive. Keep it "
+            "positive, or train a new operator."
+        )
+    return dataclasses.replace(old, low=new.low, high=new.high)
