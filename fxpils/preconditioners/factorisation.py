@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from petsc4py import PETSc
 
 from fxpils.errors import SolveError
 from fxpils.preconditioners.methods import LU
-from fxpils.preconditioners.petsc import petsc_matrix
+from fxpils.preconditioners.petsc import check_memory, ensure_workspace, petsc_matrix
 from fxpils.preconditioners.system import System
 
 # How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
@@ -84,12 +83,15 @@ class Factorisation(Inverse):
         image = regular @ probe
         for factors in self._candidates():
             self._factors = factors
-            with suppress(PETSc.Error):  # CHOLMOD raises on a matrix that is not definite.
+            try:
                 factors.setUp()
+                ensure_workspace(factors)
                 if not factors.getFailedReason():
                     missed = self.size(self._solve(image) - probe) / self.size(probe)
                     if missed < LARGEST_MISS[factors.getType()]:
                         return
+            except PETSc.Error as error:  # CHOLMOD raises on a matrix that is not definite.
+                check_memory(factors, error.ierr)
             factors.destroy()
         self._factors = None
         raise SolveError(

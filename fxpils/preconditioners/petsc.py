@@ -17,6 +17,12 @@ _prefixes = (f"fxpils_{number}_" for number in itertools.count())
 # Multigrid sets up a quarter faster with this product, whose option PETSc reads without a prefix.
 _UNPREFIXED = {"matptap_via": "rap"}
 
+_PETSC_ERR_MEM = 55
+# MUMPS's INFOG(1) when its own estimate of the workspace was too low, and when memory ran out.
+_LOW_ESTIMATE, _NO_MEMORY = (-8, -9, -11, -14, -17, -20), (-5, -7, -13, -19)
+_WORKSPACE = 14  # MUMPS's control for the percentage that it adds to that estimate.
+_MOST_RETRIES = 6
+
 
 class PetscSolver:
     """A PETSc ``KSP`` for a SciPy matrix. It applies its preconditioner once unless told more.
@@ -76,11 +82,13 @@ class PetscSolver:
         try:
             self.ksp.setFromOptions()
             self.ksp.setUp()
+            ensure_workspace(self.ksp.getPC())
             # Nested solvers read their options on first use.
             self._x.set(1.0)
             self.ksp.getPC().apply(self._x, self._y)
             self.unused_options = [name for name in options if not database.used(prefix + name)]
         except PETSc.Error as error:
+            check_memory(self.ksp.getPC(), error.ierr)
             cause = str(error).splitlines()[-1].removeprefix("[0] ")
             raise InputError(f"PETSc cannot set up {dict(options)}: {cause}") from error
         finally:
@@ -147,6 +155,38 @@ class PetscMap(TwoWayMap):
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         transpose = transpose and not self.symmetric
         return through_numpy(lambda rows: self.solver.solve(rows, transpose), x)
+
+
+def ensure_workspace(pc: PETSc.PC) -> None:
+    """Repeat a set-up with more workspace, for as long as MUMPS's delayed pivots overflow it."""
+    database, option = PETSc.Options(), f"{pc.getOptionsPrefix()}mat_mumps_icntl_{_WORKSPACE}"
+    for _ in range(_MOST_RETRIES):
+        if _mumps_status(pc) not in _LOW_ESTIMATE:
+            break
+        extra = 2 * max(pc.getFactorMatrix().getMumpsIcntl(_WORKSPACE), 50)
+        operators = pc.getOperators()
+        pc.reset()  # Factors that have failed in this way stay failed.
+        pc.setOperators(*operators)
+        pc.setFactorSetUpSolverType()
+        pc.getFactorMatrix().setMumpsIcntl(_WORKSPACE, extra)
+        if option in database:  # It takes precedence.
+            database[option] = extra
+        pc.setUp()
+    check_memory(pc)
+
+
+def check_memory(pc: PETSc.PC, error_code: int = 0) -> None:
+    """Refuse to go on if it was for want of memory that ``pc`` failed or raised that code."""
+    if error_code == _PETSC_ERR_MEM or _mumps_status(pc) in (*_LOW_ESTIMATE, *_NO_MEMORY):
+        raise InputError(
+            f"The solver ran out of memory on {pc.getOperators()[0].getSize()[0]:,} unknowns. Use "
+            "a coarser mesh, fewer ranks on each node or a job with more memory."
+        )
+
+
+def _mumps_status(pc: PETSc.PC) -> int:
+    is_mumps = pc.getType() in ("lu", "cholesky") and pc.getFactorSolverType() == "mumps"
+    return pc.getFactorMatrix().getMumpsInfog(1) if is_mumps else 0
 
 
 def scipy_matrix(matrix: PETSc.Mat) -> sp.csr_array:
