@@ -20,7 +20,7 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import print_table
-from fxpils.training.checkpoint import FORMAT
+from fxpils.files import formats
 from fxpils.training.folder import CHECKPOINT
 from tests import tiny
 
@@ -89,7 +89,7 @@ def main(kills: int = 20, steps: int = 60, seed: int = 0) -> None:
 
 def saved_losses(out: Path) -> list[float]:
     path = out / CHECKPOINT
-    return FORMAT.read(path)["state"]["losses"].tolist() if path.exists() else []
+    return formats.CHECKPOINT.read(path)["state"]["losses"].tolist() if path.exists() else []
 
 
 if __name__ == "__main__":

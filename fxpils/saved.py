@@ -2,32 +2,23 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn
 
-import h5py
-
 from fxpils import memory
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
 from fxpils.discrete.problem import BaseProblem, DiscreteProblem, batches_of_test
-from fxpils.discrete.program import PointMap, Program
-from fxpils.discrete.quadrature import QuadratureTerm
 from fxpils.discrete.references import References
-from fxpils.discrete.samplers import GaussianSampler, RowSampler, SineSampler, UniformSampler
 from fxpils.discrete.scales import Scale
-from fxpils.discrete.sparse import SparseTerm
 from fxpils.errors import InputError
+from fxpils.files.problem import PROBLEM, SAMPLERS
 from fxpils.losses.selection import NORMS, select_loss
-from fxpils.models import files
 from fxpils.models.operator import Operator
 from fxpils.paths import has_hdf5_suffix
 from fxpils.preconditioners.design import Design
-from fxpils.preconditioners.metric import CLASSES, Metric
-from fxpils.storage import Format
+from fxpils.preconditioners.metric import Metric
 
 
 @dataclass(eq=False)
@@ -106,18 +97,6 @@ class SavedProblem(BaseProblem):
         )
 
 
-SAMPLERS = (GaussianSampler, RowSampler, SineSampler, UniformSampler)
-FORMS = (BatchedForm, MatrixTerm, ScaledTerm, QuadratureTerm, SparseTerm, Program, PointMap)
-FORMAT = Format(
-    "fxpils problem",
-    version=1,
-    classes=(
-        *(SavedProblem, DiscreteProblem, Design, References),
-        *(*SAMPLERS, *FORMS, *CLASSES, *files.FORMAT.classes),
-    ),
-)
-
-
 def save_problem(
     problem: BaseProblem,
     path: Path,
@@ -137,17 +116,20 @@ def save_problem(
     metric = built.metric.replayed(portable=True)
     place = "generic states" if around is None else "an operator's predictions"
     path.parent.mkdir(parents=True, exist_ok=True)  # If this fails, let it be before the solves.
-    saved = SavedProblem(
-        problem.discrete,
-        problem.scales,
-        problem.held_fixed,
-        _stored_design(built.design, metric),
-        metric,
-        place if metric.preconditioners and problem.jacobian_reads_state else None,
-        list(_solve_tests(problem, test_samples)),
-        test_samples,
-    )
-    FORMAT.write(path, saved)
+    design = _stored_design(built.design, metric)
+    content = {
+        "problem": problem.discrete,
+        "scales": problem.scales,
+        "held_fixed": problem.held_fixed,
+        "preconditioner": design.preconditioner,
+        "norm": design.norm,
+        "schur_weight": design.schur_weight,
+        "metric": metric,
+        "linearised_at": place if metric.preconditioners and problem.jacobian_reads_state else None,
+        "tests": list(_solve_tests(problem, test_samples)),
+        "test_samples": test_samples,
+    }
+    PROBLEM.write(path, content)
 
 
 def _check_path(path: Path, overwrite: bool) -> None:
@@ -161,7 +143,7 @@ def _check_content(problem: BaseProblem, loss: str, test_samples: int) -> None:
     if loss not in (names := [*NORMS, "plain"]):
         raise InputError(f"The loss {loss!r} cannot be saved. Use one of {names}.")
     for name, sampler in problem.discrete.samplers.items():
-        if type(sampler) not in SAMPLERS:
+        if not any(type(sampler) is record.make for record in SAMPLERS):
             raise InputError(
                 f"The distribution of '{name}' is Python code, which cannot be saved. Draw many "
                 "samples from it, and pass them to fx.Empirical."
@@ -192,11 +174,14 @@ def _solve_tests(problem: BaseProblem, count: int) -> Iterator[References]:
 
 def load_problem(path: str | Path) -> SavedProblem:
     """The problem that ``Problem.save`` wrote, for ``fx.train``. Loading runs no code."""
-    return FORMAT.read(path)
-
-
-def holds_problem(path: str | Path) -> bool:
-    """Whether a file says that it is a saved problem."""
-    with suppress(OSError), h5py.File(path, "r") as file:
-        return FORMAT.name in str(file.attrs.get("format"))
-    return False
+    content = PROBLEM.read(path)
+    return SavedProblem(
+        content["problem"],
+        content["scales"],
+        content["held_fixed"],
+        Design(content["preconditioner"], content["norm"], content["schur_weight"]),
+        content["metric"],
+        content["linearised_at"],
+        content["tests"],
+        content["test_samples"],
+    )

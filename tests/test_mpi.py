@@ -16,8 +16,8 @@ from dolfinx import mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from fxpils.files.formats import CHECKPOINT
 from fxpils.ranks import world
-from fxpils.training.checkpoint import FORMAT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(barely beats|unfinished)")
 OPTIONS = {"steps": 6, "batch": 5, "test_samples": 11, "quiet": True, "device": "cpu"}
@@ -99,7 +99,7 @@ def runs(tmp_path_factory, problem):
 
 
 def assert_same_run(folder, expected):
-    states = [FORMAT.read(run / "checkpoint.h5")["state"] for run in (folder, expected)]
+    states = [CHECKPOINT.read(run / "checkpoint.h5")["state"] for run in (folder, expected)]
     for key in ("losses", "weights", "roll-outs"):
         torch.testing.assert_close(states[0][key], states[1][key], rtol=1e-5, atol=1e-6)
     ours, theirs = (json.loads((run / "metrics.json").read_text()) for run in (folder, expected))

@@ -9,12 +9,12 @@ import torch
 from small_problems import beam, draw, flow, scalar
 
 import fxpils as fx
+from fxpils.files.container import Format
+from fxpils.files.problem import PROBLEM
 from fxpils.preconditioners.checks import probes
-from fxpils.preconditioners.metric import CLASSES
 from fxpils.preconditioners.portable import Cycle
-from fxpils.storage import Format
 
-FORMAT = Format("metric", 1, CLASSES)
+FORMAT = Format("metric", 1, PROBLEM.records)
 W_CYCLE = "-pc_type mg -pc_mg_cycle_type w -mg_levels_pc_type jacobi"
 
 
@@ -135,9 +135,9 @@ def test_a_saved_metric_needs_no_petsc(tmp_path):
     script = """
 import sys
 sys.modules.update(petsc4py=None, dolfinx=None)
-from fxpils.preconditioners.metric import CLASSES
-from fxpils.storage import Format
-for metric, residual, inputs, expected in Format("metric", 1, CLASSES).read("metrics.h5"):
+from fxpils.files.problem import PROBLEM
+from fxpils.files.container import Format
+for metric, residual, inputs, expected in Format("metric", 1, PROBLEM.records).read("metrics.h5"):
     print(metric.replayed()(residual, inputs).allclose(expected, rtol=1e-10, atol=0))
 """
     run = subprocess.run(

@@ -12,7 +12,7 @@ from dolfinx import fem, jit
 
 import fxpils as fx
 from fxpils.fem.assembly import compile_form
-from fxpils.training.checkpoint import FORMAT
+from fxpils.files.formats import CHECKPOINT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
 
@@ -76,9 +76,9 @@ def test_resume_in_the_middle_of_a_recovery_with_dropout(problem, tmp_path):
 
 def test_timed_run_uses_only_its_remaining_time(problem, tmp_path):
     stop(problem, tmp_path, 1, steps=None, minutes=10)
-    content = FORMAT.read(tmp_path / "checkpoint.h5")
+    content = CHECKPOINT.read(tmp_path / "checkpoint.h5")
     content["state"]["seconds"] = 600 - 1e-6
-    FORMAT.write(tmp_path / "checkpoint.h5", content)
+    CHECKPOINT.write(tmp_path / "checkpoint.h5", content)
     assert train(problem, tmp_path, steps=None, minutes=10, resume=True).metrics["steps"] == 2
 
 
@@ -137,7 +137,7 @@ def test_full_disk_keeps_the_last_good_checkpoint(problem, tmp_path):
             train(problem, tmp_path, model, steps=4, checkpoint_seconds=1e-9)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(FORMAT.read(tmp_path / "checkpoint.h5")["state"]["losses"]) == 2
+    assert len(CHECKPOINT.read(tmp_path / "checkpoint.h5")["state"]["losses"]) == 2
     assert_identical(train(problem, tmp_path, steps=4, resume=True), train(problem, None, steps=4))
 
 

@@ -14,8 +14,8 @@ import torch
 import fxpils as fx
 from fxpils.cli.commands import run
 from fxpils.discrete.samplers import FunctionSampler
-from fxpils.saved import FORMAT
-from fxpils.training import checkpoint
+from fxpils.files.formats import CHECKPOINT
+from fxpils.files.problem import PROBLEM
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
 PROBLEMS = {
@@ -85,7 +85,7 @@ def test_training_without_solvers_matches_the_live_problem(problems, folder, out
     for key in ("final_loss", "test_error", "worst_error"):
         assert saved[key] == pytest.approx(live[key], rel=1e-3)
     # A run records its losses relative to that of a constant.
-    ours = checkpoint.FORMAT.read(folder / name / "checkpoint.h5")["state"]["losses"]
+    ours = CHECKPOINT.read(folder / name / "checkpoint.h5")["state"]["losses"]
     theirs = [values.mean().item() for values in losses[-3:]]
     assert ours / ours[0] == pytest.approx([value / theirs[0] for value in theirs], rel=1e-3)
 
@@ -186,11 +186,14 @@ def test_a_file_is_replaced_only_when_asked(problems, tmp_path):
 
 
 def test_a_program_can_name_only_the_listed_operations(folder, tmp_path):
-    problem = fx.load_problem(folder / "nonlinear.h5")
-    for term in problem.discrete.forms["u"].terms:
+    problem, content = (
+        fx.load_problem(folder / "nonlinear.h5"),
+        PROBLEM.read(folder / "nonlinear.h5"),
+    )
+    for term in content["problem"].forms["u"].terms:
         if hasattr(term, "program"):
             term.program.operations[:] = ["zeros_like"] * len(term.program.operations)
-    FORMAT.write(tmp_path / "p.h5", problem)
+    PROBLEM.write(tmp_path / "p.h5", content)
     with pytest.raises((KeyError, fx.InputError), match="zeros_like"):
         fx.load_problem(tmp_path / "p.h5").residual(*small.draw(problem))
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxpils as fx
-from fxpils.storage import Format
+from fxpils.files.container import Format
 
-SMALL = Format("test file", version=1, classes=())
+SMALL = Format("test file", version=1)
 
 
 @pytest.mark.parametrize(("problem", "dtype"), [(diffusion, torch.float32), (flow, torch.float64)])
@@ -93,6 +93,6 @@ def test_foreign_newer_and_missing_files(tmp_path):
     h5py.File(path, "w").close()
     with pytest.raises(fx.InputError, match="HDF5 file, but no fxpils operator"):
         fx.load(path)
-    Format("fxpils operator", version=99, classes=()).write(path, {})
+    Format("fxpils operator", version=99).write(path, {})
     with pytest.raises(fx.InputError, match=r"version 99.*Upgrade"):
         fx.load(path)

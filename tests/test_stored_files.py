@@ -1,9 +1,12 @@
 """Files that a release wrote must keep opening. Never rewrite them; a new format gets a folder."""
 
 import copy
+import inspect
+import re
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -12,6 +15,10 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from fxpils.files import version1
+from fxpils.files.formats import OPERATOR
+from fxpils.files.problem import PROBLEM
+from fxpils.models.unet import Details
 from tests import stored_cases
 from tests.stored_cases import CASES
 
@@ -116,3 +123,37 @@ def test_a_stopped_case_resumes_from_its_weights_and_step(folder, tmp_path):
     fx.train(problem, model, out=tmp_path, resume=True, **stored_cases.RUN, **options)
     assert 0 < len(seen) == stored_cases.RUN["steps"] - stopped.metrics["steps"] < 10
     torch.testing.assert_close(seen[0], stopped.model.state_dict())
+
+
+def kinds_in(paths, key):
+    texts = [h5py.File(path)["structure"][()].decode() for path in paths]
+    return {kind for text in texts for kind in re.findall(f'], "{key}": "([^"]+)"', text)}
+
+
+def test_the_fixtures_hold_every_class_of_version_1():
+    found = kinds_in(STORED.glob("**/*.h5"), "class")
+    assert found == {*version1.KINDS, "SavedProblem", "Design"} and len(found) == 34
+
+
+@pytest.mark.parametrize(
+    "record", dict.fromkeys(OPERATOR.records + PROBLEM.records), ids=lambda r: r.kind
+)
+def test_a_record_holds_all_of_its_object(record):
+    assert set(record.attributes.values()) == set(inspect.signature(record.make).parameters)
+
+
+@pytest.mark.filterwarnings("ignore:.*barely beats")
+def test_a_file_names_no_class(tmp_path):
+    fx.load(STORED / "stokes" / "operator.h5").save(tmp_path / "operator.h5")
+    stored_cases.stokes().save(tmp_path / "problem.h5", test_samples=1)
+    text = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert b'"v-cycle"' in text and b'"class"' not in text
+    assert not [r.kind for r in PROBLEM.records if f'"{r.make.__name__}"'.encode() in text]
+
+
+@pytest.mark.filterwarnings("ignore:.*barely beats")
+def test_a_network_follows_its_file_and_not_the_present_defaults(monkeypatch):
+    monkeypatch.setattr(Details.__new__, "__defaults__", (3, (0, 1), 7, (1, 3, 5)))
+    inputs, arrays = expected()
+    operator = fx.load(STORED / "lattice.h5").on(make_problem())
+    torch.testing.assert_close(operator(inputs)["u"], arrays["lattice"])

@@ -103,11 +103,12 @@ def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
 
 
 def _summary(file: Path) -> str:
+    from fxpils.files.problem import PROBLEM
     from fxpils.models.files import read
-    from fxpils.saved import holds_problem, load_problem
+    from fxpils.saved import load_problem
     from fxpils.training.display import describe_operator, describe_problem, table
 
-    if not holds_problem(file):
+    if not PROBLEM.is_format_of(file):
         return table(describe_operator(read(file)))
     problem = load_problem(file)
     return table([*describe_problem(problem), ("Preconditioner", problem.metric.description)])

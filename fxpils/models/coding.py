@@ -1,7 +1,7 @@
 """From a mesh's fields to channels on a lattice, and back. No parameter belongs to a node."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy.sparse as sp
@@ -144,11 +144,17 @@ class Decoder(nn.Module):
     """
 
     def __init__(
-        self, signature: Signature, part: Part, lattice: Lattice, width: int, rank: int
+        self,
+        signature: Signature,
+        part: Part,
+        lattice: Lattice,
+        width: int,
+        rank: int,
+        harmonics: Sequence[int],
     ) -> None:
         super().__init__()
         points = nodes_of(part).points
-        angles = np.pi * np.kron(in_unit_box(signature.mesh, points), [1, 2, 4]).astype(np.float32)
+        angles = np.pi * np.kron(in_unit_box(signature.mesh, points), harmonics).astype(np.float32)
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
         self._spline = SparseMap(lattice.spline(points))
         local = [

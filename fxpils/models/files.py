@@ -1,5 +1,6 @@
 """An operator's own file, and its export as a program."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxpils.discrete.constraints import Constraint, Gauge
-from fxpils.discrete.fields import Fields, Layout, Nodes, Part
-from fxpils.discrete.linear import SparseMap, Table
-from fxpils.discrete.scales import Scale
+from fxpils.discrete.fields import Fields
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
+from fxpils.files.formats import OPERATOR
 from fxpils.models.network import NETWORKS, Network, network_class
 from fxpils.paths import replacing
-from fxpils.storage import Format
 
-FORMAT = Format(
-    "fxpils operator",
-    version=1,
-    classes=(Signature, Layout, Part, Nodes, Constraint, Gauge, Scale, SparseMap, Table),
-)
 FILE_NAME = "operator.h5"
 
 
@@ -31,7 +24,7 @@ def locate(path: str | Path) -> Path:
 
 
 def read(path: str | Path) -> dict[str, Any]:
-    return FORMAT.read(locate(path))
+    return OPERATOR.read(locate(path))
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -40,12 +33,12 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
 
 
 def write(path: str | Path, model: nn.Module, **rest: Any) -> None:
-    content: dict[str, Any] = {"network": None, "settings": {"class": type(model).__name__}}
+    content: dict[str, Any] = {"network": None, "settings": {"title": type(model).__name__}}
     # A subclass inherits the name of a built-in network, but computes something else.
     named = isinstance(model, Network) and getattr(model, "name", None) in NETWORKS
     if named and type(model) is network_class(str(model.name)):
         content = {"network": model.name, "settings": model.settings}
-    FORMAT.write(locate(path), content | {"weights": weights_of(model)} | rest)
+    OPERATOR.write(locate(path), content | {"weights": weights_of(model)} | rest)
 
 
 def with_weights(
@@ -64,7 +57,7 @@ def restore_network(content: dict[str, Any], own: nn.Module | None, path: str | 
     name, settings, weights = content["network"], content["settings"], content["weights"]
     if name is None and own is None:
         raise InputError(
-            f"'{path}' holds the weights of your own network, {settings['class']}. Pass an "
+            f"'{path}' holds the weights of your own network, {settings['title']}. Pass an "
             "instance of it: fx.load(path, model=...)."
         )
     if name is not None and own is not None:
@@ -98,6 +91,13 @@ def export(
     """Write ``predict``, whose weights are those of ``model``, for any batch size."""
     batch = torch.export.Dim("batch", min=1)
     shapes = ({name: {0: batch} for name in example},)
-    program = torch.export.export(_Program(model, predict), (example,), dynamic_shapes=shapes)
-    with replacing(Path(path)) as temporary, temporary.open("wb") as stream:
-        torch.export.save(program, stream)
+    device = next(model.parameters(), torch.empty(0)).device
+    try:  # A program keeps the device that it was traced on, which its users may not have.
+        traced = _Program(model.cpu(), predict)
+        program = torch.export.export(traced, (example,), dynamic_shapes=shapes)
+    finally:
+        model.to(device)
+    archive = io.BytesIO()  # torch aborts the process if its own writer meets a full disk.
+    torch.export.save(program, archive)
+    with replacing(Path(path)) as temporary:
+        temporary.write_bytes(archive.getbuffer())

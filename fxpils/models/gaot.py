@@ -14,7 +14,7 @@ from fxpils.models.coding import in_unit_box
 from fxpils.models.neighbours import NeighbourSum
 from fxpils.models.network import Network, signature_of
 from fxpils.models.nodal import NodalInputs, check_sizes, finest_part, mlp
-from fxpils.models.transformer import PATCH, PatchTransformer
+from fxpils.models.transformer import PatchTransformer
 
 SIDES = {2: 16, 3: 8}
 
@@ -24,7 +24,7 @@ class GAOT(Network):
 
     Args:
         problem: A problem in two or three dimensions.
-        side: The latent grid's points along each axis, an even number.
+        side: The latent grid's points along each axis, a multiple of ``patch``.
         channels: The number of values at a latent point.
         width: The transformer's width.
         depth: Its number of layers.
@@ -32,6 +32,7 @@ class GAOT(Network):
         radii: The neighbourhoods' radii, in spacings of the coarser of mesh and grid.
         taper: Whether a neighbour's weight falls to zero at the radius. That keeps the output
             of a coarse latent grid continuous; the published network has no taper.
+        patch: The latent points along each side of the transformer's tokens.
     """
 
     name = "gaot"
@@ -47,6 +48,7 @@ class GAOT(Network):
         heads: int = 4,
         radii: Sequence[float] = (2.1,),
         taper: bool = True,
+        patch: int = 2,
     ) -> None:
         signature = signature_of(problem)
         dimension, radii = signature.mesh.points.shape[1], tuple(map(float, radii))
@@ -55,16 +57,23 @@ class GAOT(Network):
                 "GAOT is for 2D and 3D. On a line, use the network 'lattice' or 'fno'."
             )
         side = SIDES[dimension] if side is None else side
-        sizes = {"side": side, "channels": channels, "width": width, "depth": depth, "heads": heads}
+        sizes = {
+            "side": side,
+            "channels": channels,
+            "width": width,
+            "depth": depth,
+            "heads": heads,
+            "patch": patch,
+        }
         check_sizes(**sizes)
-        if side % PATCH or width % heads or not min(radii, default=0) >= 1:
+        if side % patch or width % heads or not min(radii, default=0) >= 1:
             raise InputError(
                 f"GAOT got side={side}, width={width}, heads={heads} and radii={radii}. Give an "
-                "even side, a width that the heads divide, and radii from 1 up."
+                "even side of whole patches, a width that the heads divide, and radii from 1 up."
             )
         super().__init__(signature, **sizes, radii=radii, taper=taper)
         shape, spacing = (side,) * dimension, 2 / (side - 1)
-        self.processor = PatchTransformer(shape, channels, width, depth, heads)
+        self.processor = PatchTransformer(shape, channels, width, depth, heads, patch)
         lattice = Lattice(-np.ones(dimension), np.full(dimension, spacing), shape)
         latent = lattice.points()[self.processor.order]
 

@@ -1,6 +1,6 @@
 """The default network, for any mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from fxpils.errors import InputError
 from fxpils.models.coding import Decoder, Encoder, covering, extents
 from fxpils.models.network import Network, signature_of
 from fxpils.models.nodal import check_sizes
-from fxpils.models.unet import COARSEST, UNet
+from fxpils.models.unet import Details, UNet
 
 LATTICE_POINTS = {1: 64, 2: 576, 3: 640}
-_SIDES = np.array(sorted(m << k for m in range(3, COARSEST + 1) for k in range(10))[1:])
+_SIDES = np.array(sorted(m << k for m in (3, 4, 5) for k in range(10))[1:])
 
 
 class LatticeNet(Network):
@@ -28,6 +28,7 @@ class LatticeNet(Network):
         width: The number of channels.
         depth: The number of blocks in a row.
         rank: The number of products that make up an unknown at a node.
+        details: The fields of ``Details``, as a file gives them.
     """
 
     name = "lattice"
@@ -40,6 +41,7 @@ class LatticeNet(Network):
         width: int = 32,
         depth: int = 2,
         rank: int = 8,
+        details: Mapping[str, Any] | None = None,
     ) -> None:
         signature = signature_of(problem)
         shape = tuple(
@@ -51,16 +53,20 @@ class LatticeNet(Network):
                 f"{', '.join(map(str, _SIDES[:12]))}, ..."
             )
         check_sizes(width=width, depth=depth, rank=rank)
-        super().__init__(signature, shape=shape, width=width, depth=depth, rank=rank)
+        fixed = Details(**(details or {}))
+        super().__init__(
+            signature, shape=shape, width=width, depth=depth, rank=rank, details=fixed._asdict()
+        )
         lattice = covering(signature.mesh, shape)
         self.encoder = Encoder(signature, lattice, width)
         self.context = None
         if count := self.encoder.constants:
             layers = (nn.Linear(count, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
             self.context = nn.Sequential(*layers)
-        self.unet = UNet(shape, width, depth, conditioned=self.context is not None)
+        self.unet = UNet(shape, width, depth, self.context is not None, fixed)
         self.decoders = nn.ModuleList(
-            Decoder(signature, part, lattice, width, rank) for part in signature.stacked_parts()
+            Decoder(signature, part, lattice, width, rank, fixed.harmonics)
+            for part in signature.stacked_parts()
         )
 
     def forward(self, inputs: Fields) -> Fields:

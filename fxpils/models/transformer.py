@@ -9,8 +9,6 @@ from torch.nn import functional
 
 from fxpils.discrete.linear import Table
 
-PATCH = 2
-
 
 class Block(nn.Module):
     """Attention, then a gated feed-forward layer, each after an RMS norm."""
@@ -31,21 +29,21 @@ class Block(nn.Module):
 
 
 class PatchTransformer(nn.Module):
-    """Blocks on tokens of ``PATCH`` points a side; each late one also reads an early one.
+    """Blocks on tokens of ``patch`` points a side; each late one also reads an early one.
 
     Attributes:
         order: The lattice's points patch after patch, in which order values come and go.
     """
 
     def __init__(
-        self, shape: tuple[int, ...], channels: int, width: int, depth: int, heads: int
+        self, shape: tuple[int, ...], channels: int, width: int, depth: int, heads: int, patch: int
     ) -> None:
         super().__init__()
-        patch, place = np.divmod(np.indices(shape).reshape(len(shape), -1), PATCH)
-        self.order = np.lexsort([*place[::-1], *patch[::-1]])
-        points = PATCH ** len(shape)
+        token, place = np.divmod(np.indices(shape).reshape(len(shape), -1), patch)
+        self.order = np.lexsort([*place[::-1], *token[::-1]])
+        points = patch ** len(shape)
         frequencies = np.geomspace(2, 2 / max(shape), math.ceil(width / (2 * len(shape))))
-        angles = np.kron(frequencies, patch.T[self.order[::points]])
+        angles = np.kron(frequencies, token.T[self.order[::points]])
         self._positions = Table(np.hstack([np.sin(angles), np.cos(angles)])[:, :width])
         self.embed = nn.Linear(points * channels, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))

@@ -1,17 +1,11 @@
 """A U-Net of gated convolutions, on channels-last values in one to three dimensions."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-COARSEST = 5
-"""An axis is halved until it has at most this many points."""
-LARGEST_GATE = 4
-POSITION_GAIN = 2
-"""Gates learn where they are this much faster than their other weights."""
 
 _CONVOLUTIONS: dict[int, Any] = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TRANSPOSED: dict[int, Any] = {
@@ -19,6 +13,22 @@ _TRANSPOSED: dict[int, Any] = {
     2: functional.conv_transpose2d,
     3: functional.conv_transpose3d,
 }
+
+
+class Details(NamedTuple):
+    """The default network's numbers that nobody need choose. Its file records them even so.
+
+    Attributes:
+        coarsest: An axis is halved until it has at most this many points.
+        gate_bounds: The least and the greatest value of a gate.
+        position_gain: Gates learn where they are this much faster than their other weights.
+        harmonics: The half-waves across the mesh that tell the decoder where a node is.
+    """
+
+    coarsest: int = 5
+    gate_bounds: tuple[float, float] = (-20, 4)
+    position_gain: float = 2
+    harmonics: tuple[int, ...] = (1, 2, 4)
 
 
 def _weight(*shape: int, gain: float = 1.0) -> nn.Parameter:
@@ -37,20 +47,23 @@ class GatedBlock(nn.Module):
     the block is linear, as many problems are in their sources.
     """
 
-    def __init__(self, shape: tuple[int, ...], width: int, conditioned: bool) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], width: int, conditioned: bool, details: Details
+    ) -> None:
         super().__init__()
+        self._gain, self._bounds = details.position_gain, details.gate_bounds
         self.stencil = _weight(width, *[3] * len(shape), width, gain=0.3)
         self.gate = _weight(width, *[1] * len(shape), width, gain=0.5)
-        self.position = nn.Parameter(torch.full((1, *shape, width), 1 / POSITION_GAIN))
+        self.position = nn.Parameter(torch.full((1, *shape, width), 1 / self._gain))
         if conditioned:
             self.shift, self.strength = _weight(width, width), _weight(width, width)
 
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
-        position = POSITION_GAIN * self.position
+        position = self._gain * self.position
         if context is not None:
             position = position + functional.linear(context, self.shift)
         # Gates that grew with the state without bound would let a stack of blocks explode.
-        gate = functional.hardtanh(_convolve(x, self.gate) + position, -20, LARGEST_GATE)
+        gate = functional.hardtanh(_convolve(x, self.gate) + position, *self._bounds)
         change = _convolve(x * functional.silu(gate), self.stencil, padding=1)
         if context is not None:  # A constant can then choose among derivatives, as a velocity does.
             return torch.addcmul(x, change, 1 + functional.linear(context, self.strength))
@@ -64,17 +77,27 @@ class UNet(nn.Module):
     """
 
     def __init__(
-        self, shape: tuple[int, ...], width: int, depth: int, conditioned: bool, finest: bool = True
+        self,
+        shape: tuple[int, ...],
+        width: int,
+        depth: int,
+        conditioned: bool,
+        details: Details,
+        finest: bool = True,
     ) -> None:
         super().__init__()
 
         def blocks(wanted: bool) -> nn.ModuleList:
             count = depth if wanted else 0
-            return nn.ModuleList(GatedBlock(shape, width, conditioned) for _ in range(count))
+            return nn.ModuleList(
+                GatedBlock(shape, width, conditioned, details) for _ in range(count)
+            )
 
-        self.stride = [2 if size > COARSEST else 1 for size in shape]
+        self.stride = [2 if size > details.coarsest else 1 for size in shape]
         coarse = tuple(size // step for size, step in zip(shape, self.stride, strict=True))
-        self.coarse = UNet(coarse, width, depth, conditioned, False) if coarse != shape else None
+        self.coarse = (
+            UNet(coarse, width, depth, conditioned, details, False) if coarse != shape else None
+        )
         self.before, self.after = blocks(bool(self.coarse) and not finest), blocks(True)
         if self.coarse:
             self.restriction = _weight(width, *self.stride, width)

@@ -8,14 +8,12 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from fxpils.discrete.constraints import Gauge
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import LinearMap, SparseMap, Table
-from fxpils.discrete.maps import BlockDiagonal, Chain, Diagonal, Gauged, Routed, Scaled
+from fxpils.discrete.linear import LinearMap, SparseMap
+from fxpils.discrete.maps import Routed, Scaled
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
 from fxpils.preconditioners.anchors import Anchors
-from fxpils.preconditioners.portable import Cycle, Direct, Level
 from fxpils.preconditioners.replay import replay
 from fxpils.preconditioners.rescaling import Rescaling
 
@@ -58,14 +56,8 @@ class Metric:
         return (adapted, self.error_norm) if self.error_norm else (None, adapted)
 
     def replayed(self, portable: bool = False) -> "Metric":
-        """This metric with ``replay`` applied. A portable one holds only ``CLASSES``."""
+        """This metric with ``replay`` applied. A portable one is plain data."""
         return replace(self, preconditioners=[replay(p, portable) for p in self.preconditioners])
-
-
-CLASSES = (
-    *(Metric, Anchors, Rescaling, Cycle, Level, Direct),
-    *(BlockDiagonal, Chain, Diagonal, Gauged, Gauge, SparseMap, Table),
-)
 
 
 def solution_norm(signature: Signature, scales: dict[str, Scale], mass: bool = True) -> SparseMap:

@@ -10,12 +10,10 @@ import torch
 from fxpils.discrete.problem import Stream
 from fxpils.discrete.scales import Scaling
 from fxpils.errors import InputError
+from fxpils.files.formats import CHECKPOINT
 from fxpils.saved import SavedProblem
-from fxpils.storage import Format
 from fxpils.training.loop import Trainer
 from fxpils.training.stopping import TrainingWarning
-
-FORMAT = Format("fxpils checkpoint", version=1, classes=())
 
 # The settings that may change when a run is resumed.
 INCIDENTAL = {
@@ -48,7 +46,7 @@ class Checkpoints:
             return
         content = {"identity": self._identity, "probes": self._probes, "state": state}
         try:
-            FORMAT.write(self._path, content)
+            CHECKPOINT.write(self._path, content)
         except OSError as error:
             warnings.warn(
                 f"Cannot write '{self._path}' ({error.strerror or error}); the last good "
@@ -68,7 +66,7 @@ class Checkpoints:
     def _read(self) -> dict[str, Any] | None:
         if not self._path.exists():
             return None
-        content = FORMAT.read(self._path)
+        content = CHECKPOINT.read(self._path)
         old = content["identity"]
         changes = [
             f"{name} was {old.get(name)}, not {value}"

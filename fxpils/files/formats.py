@@ -1,0 +1,32 @@
+"""The schemas of operators and checkpoints.
+
+To rename an attribute, keep its key: ``Record(..., key="attribute")``. Any other change to a
+released schema needs a new version, and an upgrade from the last.
+"""
+
+from fxpils.discrete.constraints import Constraint, Gauge
+from fxpils.discrete.fields import Layout, Nodes, Part
+from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.scales import Scale
+from fxpils.discrete.signature import Signature
+from fxpils.files import version1
+from fxpils.files.container import Format, Record
+
+SCALE = Record("scale", Scale, "offset scale logarithmic low high")
+FIELDS = (
+    Record("fields", Signature, "mesh inputs unknowns support constraints features feedback"),
+    Record("field", Layout, "parts"),
+    Record("part", Part, "name dofs nodes mass shape"),
+    Record("nodes", Nodes, "points cells reference cell_type degree"),
+    Record("dirichlet", Constraint, "fixed values sources gauge"),
+    Record("null space", Gauge, "modes means"),
+    Record("matrix", SparseMap, "matrix"),
+    Record("constant", Table, "values"),
+    SCALE,
+)
+
+OPERATOR = Format("fxpils operator", 2, FIELDS, {1: version1.operator})
+"""``network`` (a built-in one's name, or null), its ``settings`` and ``weights``, the
+``signature``, each part's ``scales``, and the ``metrics``."""
+
+CHECKPOINT = Format("fxpils checkpoint", 1)

@@ -1,0 +1,87 @@
+"""Upgrades the content of version 1 files to version 2.
+
+This module is frozen: it imports nothing that can change, and later versions build on its result.
+Version 1 named the Python class of each object, with the keys that version 2 has.
+"""
+
+from typing import Any
+
+from fxpils.files.container import Entry, map_entries
+
+KINDS = {
+    "Anchors": "typical inputs",
+    "BatchedForm": "form",
+    "BlockDiagonal": "blocks",
+    "Chain": "product",
+    "Constraint": "dirichlet",
+    "Cycle": "v-cycle",
+    "Diagonal": "diagonal",
+    "Direct": "inverse",
+    "DiscreteProblem": "problem",
+    "Gauge": "null space",
+    "Gauged": "inverse with a null space",
+    "GaussianSampler": "gaussian",
+    "Layout": "field",
+    "Level": "multigrid level",
+    "MatrixTerm": "linear term",
+    "Metric": "measure",
+    "Nodes": "nodes",
+    "Part": "part",
+    "PointMap": "values at points",
+    "Program": "operations",
+    "QuadratureTerm": "integral by entities",
+    "References": "test batch",
+    "Rescaling": "diagonal model",
+    "RowSampler": "rows",
+    "Scale": "scale",
+    "ScaledTerm": "scaled form",
+    "Signature": "fields",
+    "SineSampler": "sine series",
+    "SparseMap": "matrix",
+    "SparseTerm": "integral by matrices",
+    "Table": "constant",
+    "UniformSampler": "uniform",
+}
+# The keys that version 1 lacked. Null stands for "not known".
+ADDED: dict[str, dict[str, Any]] = {"part": {"shape": None}}
+# The numbers that its networks had in their code.
+NETWORK_SETTINGS: dict[str, dict[str, Any]] = {
+    "lattice": {
+        "details": {
+            "coarsest": 5,
+            "gate_bounds": (-20, 4),
+            "position_gain": 2,
+            "harmonics": (1, 2, 4),
+        }
+    },
+    "gaot": {"patch": 2},
+}
+
+
+def _record(entry: Entry) -> Entry:
+    kind = KINDS[entry.kind]
+    return Entry(kind, ADDED.get(kind, {}) | entry.values)
+
+
+def operator(content: dict[str, Any]) -> dict[str, Any]:
+    content = map_entries(_record, content)
+    if content["network"] is None:
+        settings = {"title": content["settings"]["class"]}
+    else:
+        settings = content["settings"] | NETWORK_SETTINGS.get(content["network"], {})
+    return content | {"settings": settings}
+
+
+def problem(content: Entry) -> dict[str, Any]:
+    old = content.values
+    renamed = {
+        "problem": old["discrete"],
+        "scales": old["stored_scales"],
+        "linearised_at": old["frozen_at"],
+    }
+    kept = {key: old[key] for key in ("held_fixed", "metric", "tests", "test_samples")}
+    return map_entries(_record, renamed | kept | old["design"].values)
+
+
+def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
+    return content
