@@ -3,7 +3,14 @@
 import importlib
 from typing import Any
 
-from fxpils.errors import Error, InputError, SolveError, TrainingError, explain_missing_solvers
+from fxpils.errors import (
+    Error,
+    InputError,
+    RangeError,
+    SolveError,
+    TrainingError,
+    explain_missing_solvers,
+)
 from fxpils.ranks import end_job_on_error, is_launched
 
 __version__ = "0.1.0"
@@ -38,7 +45,7 @@ _EXPORTS = {
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
-__all__ = ["Error", "InputError", "SolveError", "TrainingError", *_MODULES]
+__all__ = ["Error", "InputError", "RangeError", "SolveError", "TrainingError", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

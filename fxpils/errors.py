@@ -12,6 +12,10 @@ class InputError(Error, ValueError):
     """A mesh, form, field, file or option that cannot be used as given."""
 
 
+class RangeError(InputError):
+    """An input, or a state of a roll-out, unlike any that an operator was trained on."""
+
+
 class SolveError(Error, RuntimeError):
     """A finite-element solve that did not converge."""
 

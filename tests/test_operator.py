@@ -125,7 +125,7 @@ def test_gradient_matches_differences():
 @pytest.mark.parametrize("change", [{"E": 200}, {"E": 2e14}, {"f": 1e3}, {"c": [1e-9, 1e-9]}])
 def test_wrong_units_draw_a_warning(operator, change):
     with pytest.warns(fx.RangeWarning, match=f"'{next(iter(change))}'") as caught:
-        operator(FORMULAS | CONSTANTS | change)
+        operator(FORMULAS | CONSTANTS | change, extrapolate=True)
     assert caught[0].filename == __file__
 
 
@@ -147,7 +147,7 @@ def test_rollout_feeds_back():
     for step, power in enumerate(powers):
         state = operator({"old": state, "power": power})["u"]
         assert_close(states["u"][:, step], state)
-    with pytest.warns(fx.RangeWarning, match="'power'"):
+    with pytest.raises(fx.RangeError, match="'power'"):
         operator.rollout({"old": 0}, 2, {"power": [0.1, 100]})
     with pytest.raises(fx.InputError, match="3 values"):
         operator.rollout({"old": 0}, 3, {"power": [0.1]})
@@ -185,7 +185,7 @@ def test_training_on_a_new_distribution_moves_the_range():
     tuned = fx.train(stronger, operator, steps=2, quiet=True, test_samples=0)
     with warnings.catch_warnings(action="error"):
         tuned({"old": 0, "power": 8})
-    with pytest.warns(fx.RangeWarning, match="'power'"):
+    with pytest.raises(fx.RangeError, match="'power'"):
         operator({"old": 0, "power": 8})
 
 

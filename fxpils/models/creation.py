@@ -13,7 +13,7 @@ from fxpils.models.operator import Operator
 
 def operator_to_train(problem: BaseProblem, model: nn.Module | str | None) -> Operator:
     if isinstance(model, Operator):
-        operator = model.on(problem)
+        operator = model.moved(problem)
         operator.scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
         return operator
     if model is None or isinstance(model, str):

@@ -18,7 +18,7 @@ from fxpils.errors import InputError
 from fxpils.models import files
 from fxpils.models.matching import as_fields
 from fxpils.models.network import Network, signature_of
-from fxpils.models.ranges import warn_outside_range
+from fxpils.models.ranges import check_range
 
 DOFS_AT_ONCE = 1_000_000
 SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
@@ -48,7 +48,7 @@ class Operator(nn.Module):
         self._scalings = {name: Scaling(layout, scales) for name, layout in layouts.items()}
         self.eval()
 
-    def forward(self, inputs: Mapping[str, Any]) -> Fields:
+    def forward(self, inputs: Mapping[str, Any], extrapolate: bool = False) -> Fields:
         """The solution for each sample, as ``(batch, dofs)`` tensors.
 
         An input is a tensor or an array in the stored order, a DOLFINx ``Function`` or
@@ -56,7 +56,7 @@ class Operator(nn.Module):
         serves the whole batch. The result is differentiable in inputs that require it.
         """
         fields = as_fields(inputs, self.signature.inputs)
-        warn_outside_range(fields, self.signature, self.scales, stacklevel=4)
+        check_range(fields, self.signature, self.scales, extrapolate, stacklevel=4)
         return self.predict_in_chunks(fields)
 
     def predict_in_chunks(self, inputs: Fields) -> Fields:
@@ -108,6 +108,7 @@ class Operator(nn.Module):
         inputs: Mapping[str, Any],
         steps: int,
         per_step: Mapping[str, Sequence[Any]] | None = None,
+        extrapolate: bool = False,
     ) -> Fields:
         """The solution after each time step, as ``(batch, steps, dofs)`` tensors.
 
@@ -134,7 +135,7 @@ class Operator(nn.Module):
             for step in range(steps if per_step else 0)
         ]
         seen = {name: torch.cat([change[name] for change in changes]) for name in per_step}
-        warn_outside_range(current | seen, self.signature, self.scales, stacklevel=2)
+        check_range(current | seen, self.signature, self.scales, extrapolate, stacklevel=2)
         states: list[Fields] = []
         for step in range(steps):
             current = batches.aligned(current | {name: changes[step][name] for name in per_step})
@@ -146,7 +147,11 @@ class Operator(nn.Module):
         }
 
     def on(self, problem: Any) -> "Operator":
-        """A copy with the same weights and scales, on another problem's mesh."""
+        """A copy with the same weights, scales and verdict, on another problem's mesh."""
+        return self.moved(problem)
+
+    def moved(self, problem: Any) -> "Operator":
+        """``on`` for any problem with the same fields, to train further there."""
         signature = signature_of(problem)
         if (theirs := _outline(signature)) != (ours := _outline(self.signature)):
             raise InputError(
@@ -158,7 +163,8 @@ class Operator(nn.Module):
             model = files.with_weights(type(model), signature, model.settings, model.state_dict())
         else:
             model = copy.deepcopy(model)
-        return Operator(model, signature, self.scales, {"origin": self.metrics})
+        verdict = {key: self.metrics[key] for key in ("failed", "warning") if key in self.metrics}
+        return Operator(model, signature, self.scales, {"origin": self.metrics} | verdict)
 
     def save(self, path: str | Path) -> None:
         """Write one HDF5 file that ``fx.load`` reads; in a folder, it is ``operator.h5``."""

@@ -7,6 +7,7 @@ import numpy as np
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
+from fxpils.errors import RangeError
 
 # How far an input may leave the range, in units of its width. The range of a time step's state
 # is known from a few trajectories only.
@@ -18,8 +19,12 @@ class RangeWarning(UserWarning):
     """An input lies far outside the training range, perhaps because of its units."""
 
 
-def warn_outside_range(
-    inputs: Fields, signature: Signature, scales: dict[str, Scale], stacklevel: int
+def check_range(
+    inputs: Fields,
+    signature: Signature,
+    scales: dict[str, Scale],
+    extrapolate: bool,
+    stacklevel: int,
 ) -> None:
     for name, layout in signature.inputs.items():
         values = inputs[name].numpy(force=True)
@@ -31,13 +36,14 @@ def warn_outside_range(
             low = least[part.dofs].min(axis=0, where=read, initial=np.inf)
             high = most[part.dofs].max(axis=0, where=read, initial=-np.inf)
             if read.any() and _is_outside(low, high, scale, name in signature.feedback):
-                warnings.warn(
+                message = (
                     f"The input '{part.name}' spans {low.min():.3g} to {high.max():.3g}, far from "
                     f"the {scale.low.min():.3g} to {scale.high.max():.3g} seen in training, so "
-                    "the prediction is unreliable. Check its units.",
-                    RangeWarning,
-                    stacklevel=stacklevel + 1,
+                    "the prediction is unreliable. Check its units."
                 )
+                if not extrapolate:
+                    raise RangeError(f"{message} To predict anyway, pass extrapolate=True.")
+                warnings.warn(message, RangeWarning, stacklevel=stacklevel + 1)
 
 
 def _is_outside(low: np.ndarray, high: np.ndarray, scale: Scale, is_state: bool) -> bool:
