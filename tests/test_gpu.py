@@ -1,6 +1,7 @@
 """A step away from the host: on a GPU if there is one, and always on torch's "meta" device."""
 
 import contextlib
+import os
 
 import pytest
 import small_problems as small
@@ -10,6 +11,7 @@ import torch
 import fxpils as fx
 from fxpils.discrete import batches
 from fxpils.discrete.linear import SparseMap
+from fxpils.training.machine import tuned_for_steps
 from fxpils.training.soap import Soap
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
@@ -53,3 +55,44 @@ def test_saved_problem_trains_on_a_gpu_as_on_the_cpu(problem, tmp_path):
     assert gpu["recipe"].endswith("cuda")
     for key in ("final_loss", "test_error"):
         assert gpu[key] == pytest.approx(cpu[key], rel=1e-2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("error:.*deterministic")
+@pytest.mark.parametrize("network", ["lattice", "gaot"])
+def test_a_run_on_a_gpu_repeats_exactly(problem, network):
+    options = {"steps": 5, "test_samples": 0, "quiet": True, "device": "cuda"}
+    first, second = (fx.train(problem, network, **options).state_dict() for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def kernel_settings():
+    backends = torch.backends
+    return {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "only warns": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "fills": torch.utils.deterministic.fill_uninitialized_memory,
+        "benchmark": backends.cudnn.benchmark,
+        "fused attention": backends.cuda.mem_efficient_sdp_enabled(),
+        "tf32 products": backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32 convolutions": backends.cudnn.conv.fp32_precision == "tf32",
+    }
+
+
+def test_steps_on_a_gpu_are_deterministic_and_the_users_settings_return(monkeypatch):
+    """The settings exist in every build of torch, so this needs no GPU."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    users = kernel_settings()
+    with tuned_for_steps(torch.device("cpu")):
+        assert kernel_settings() == users
+    with pytest.raises(ZeroDivisionError), tuned_for_steps(torch.device("cuda")):
+        assert [name for name, on in kernel_settings().items() if on] == [
+            "deterministic",
+            "only warns",
+        ]
+        raise ZeroDivisionError
+    assert kernel_settings() == users
+    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":16:8"
+    assert torch.backends.cudnn.allow_tf32  # torch refuses this question if its flags disagree.

@@ -1,25 +1,29 @@
 """How a process uses its machine: memory, threads and the device."""
 
 import ctypes
+import math
 import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxpils.errors import InputError
+from fxpils.memory import cgroup_limits
+from fxpils.models.tf32 import without_tf32
 from fxpils.ranks import Ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
-def tuned_for_steps() -> Iterator[None]:
-    """Keep freed memory in the process, and treat denormal numbers as zero.
+def tuned_for_steps(device: torch.device | None = None) -> Iterator[None]:
+    """Keep freed memory in the process, treat denormal numbers as zero, and make a GPU repeatable.
 
     Otherwise glibc returns each large tensor to the system, and faulting its pages back in can
     triple the time of a step.
@@ -30,7 +34,8 @@ def tuned_for_steps() -> Iterator[None]:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
     torch.set_flush_denormal(True)
     try:
-        yield
+        with _repeatable(device) if device and device.type == "cuda" else nullcontext():
+            yield
     finally:
         torch.set_flush_denormal(False)
         if libc:  # glibc no longer adapts its thresholds, so they get values that suit tensors.
@@ -40,22 +45,47 @@ def tuned_for_steps() -> Iterator[None]:
 
 
 @contextmanager
+def _repeatable(device: torch.device) -> Iterator[None]:
+    """Deterministic CUDA kernels in full float32. A user's layer that has none draws a warning."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read once, at the first product.
+    cudnn, buffers = torch.backends.cudnn, torch.utils.deterministic
+    mode = torch.get_deterministic_debug_mode()
+    flags = cudnn.benchmark, buffers.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode(mode or "warn")
+    cudnn.benchmark = buffers.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        # The fused kernels for attention become deterministic only in the mode that raises.
+        with without_tf32(device), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        cudnn.benchmark, buffers.fill_uninitialized_memory = flags  # type: ignore[attr-defined]
+
+
+@contextmanager
 def sharing_cores(ranks: Ranks) -> Iterator[None]:
-    """Divide the cores among the ranks that may run on them, unless OMP_NUM_THREADS is set."""
+    """Take no more threads than this rank's share of the cores, unless OMP_NUM_THREADS is set."""
     threads = torch.get_num_threads()
-    if ranks.size > 1:
-        logical = psutil.cpu_count()
-        mine = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(logical))
-        places = ranks.collect((platform.node(), mine))
-        rivals = sum(host == platform.node() and bool(cpus & mine) for host, cpus in places)
-        cores = len(mine) * (psutil.cpu_count(logical=False) or logical) // logical
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, cores // rivals))
+    logical = psutil.cpu_count()
+    mine = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(logical))
+    places = ranks.collect((platform.node(), mine))
+    neighbours = [cpus for host, cpus in places if host == platform.node()]
+    cores = len(mine) * (psutil.cpu_count(logical=False) or logical) // logical
+    share = cores // sum(bool(cpus & mine) for cpus in neighbours) if ranks.size > 1 else threads
+    share = max(1, int(min(share, _cpu_quota() / len(neighbours))))
+    if "OMP_NUM_THREADS" not in os.environ and share != threads:
+        torch.set_num_threads(share)
     try:
         yield
     finally:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+
+
+def _cpu_quota() -> float:
+    """The cores' worth of time that a container or a scheduler grants, on cores that all show."""
+    limits = cgroup_limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min((quota / period for quota, period in limits), default=math.inf)
 
 
 def select_device(name: str, ranks: Ranks) -> torch.device:
