@@ -81,12 +81,20 @@ def world() -> Ranks:
         if launched > 1:
             raise InputError(
                 f"The launcher started {launched} processes, but MPI sees each as rank 0 of 1. "
-                "Use the mpirun of the MPI that mpi4py was built with, or srun --mpi=pmi2. For "
-                f"independent runs, unset {variable}."
+                "Use the mpirun of the MPI that mpi4py was built with, or srun with --mpi=pmi2 for "
+                f"MPICH and --mpi=pmix for Open MPI. To run alone, unset {variable}."
             )
         return Ranks()
     end_job_on_error()
     return Ranks(MPI.COMM_WORLD)
+
+
+def running() -> Ranks:
+    """The ranks that may be waiting for this one: those of MPI, if it has been started."""
+    MPI = sys.modules.get("mpi4py.MPI")
+    if MPI and MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
+        return Ranks(MPI.COMM_WORLD)
+    return Ranks()
 
 
 def is_launched() -> bool:
@@ -97,12 +105,4 @@ def is_launched() -> bool:
 def end_job_on_error() -> None:
     """From now on, an uncaught exception ends all ranks if MPI is running. This loads no MPI."""
     report = sys.excepthook
-
-    def hook(*failure: Any) -> None:
-        MPI = sys.modules.get("mpi4py.MPI")
-        if MPI and MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
-            Ranks(MPI.COMM_WORLD).abort(lambda: report(*failure), 1)
-        else:
-            report(*failure)
-
-    sys.excepthook = hook
+    sys.excepthook = lambda *failure: running().abort(lambda: report(*failure), 1)

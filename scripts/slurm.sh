@@ -12,7 +12,13 @@
 set -eu
 export OMP_NUM_THREADS="$SLURM_CPUS_PER_TASK"
 
+# How srun introduces the ranks to each other. Open MPI 5 speaks PMIx alone.
+case "$(mpirun --version)" in
+    *"Open MPI"*) interface=pmix ;;
+    *) interface=pmi2 ;;
+esac
+
 # At the time limit Slurm sends SIGTERM, and the run saves itself. Submitting the job again goes on
 # from there. The batch is fixed, so the next job may have another number of ranks.
-srun --mpi=pmi2 --kill-on-bad-exit python scripts/stokes.py \
-    --steps 20000 --batch 128 --out runs/stokes-cluster --resume "$@"
+srun --mpi="${SLURM_MPI_TYPE:-$interface}" --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit \
+    python scripts/stokes.py --steps 20000 --batch 128 --out runs/stokes-cluster --resume "$@"

@@ -16,6 +16,7 @@ from dolfinx import mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from fxpils.cli.failures import reported
 from fxpils.files.formats import CHECKPOINT
 from fxpils.ranks import world
 
@@ -67,6 +68,13 @@ def job_that_fails_in_set_up(folder):
     if MPI.COMM_WORLD.rank == 1:
         tiny.on_mesh(mesh.create_unit_square(MPI.COMM_SELF, 2, 2), source="no number")
     MPI.COMM_WORLD.barrier()
+
+
+def command_that_fails_on_one_rank(folder):
+    with reported():
+        if MPI.COMM_WORLD.rank == 1:
+            raise fx.InputError("No such thing.")
+        MPI.COMM_WORLD.barrier()
 
 
 def distributed_job(folder):
@@ -155,8 +163,37 @@ def test_distributed_mesh_ends_the_job_with_the_remedy(tmp_path):
 
 def test_launcher_that_starts_only_rank_zeros_is_detected(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    with pytest.raises(fx.InputError, match=r"4 processes.*rank 0 of 1"):
+    with pytest.raises(fx.InputError, match=r"4 processes.*rank 0 of 1.*pmix for Open MPI"):
         world.__wrapped__()
+
+
+def test_a_command_that_needs_no_ranks_works_in_a_step_of_several_tasks(runs, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    command = [sys.executable, "-m", "fxpils", "inspect", runs / "on 1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Unknowns" in result.stdout
+
+
+def test_a_command_that_fails_on_one_rank_ends_the_job(tmp_path):
+    result = mpirun(2, "command_that_fails_on_one_rank", tmp_path)
+    assert result.returncode == 1
+    assert "Rank 1 failed" in result.stderr and "Error: No such thing." in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "interface"),
+    [("HYDRA build details:", "pmi2"), ("mpirun (Open MPI) 5.0.8", "pmix")],
+)
+def test_the_slurm_script_speaks_the_language_of_the_mpi(tmp_path, version, interface):
+    for name, body in ("mpirun", f"echo '{version}'"), ("srun", 'echo "$@"'):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    command = [shutil.which("bash"), Path(__file__).parents[1] / "scripts/slurm.sh", "--seed", "1"]
+    environment = {"PATH": str(tmp_path), "SLURM_CPUS_PER_TASK": "3"}
+    words = subprocess.check_output(command, env=environment, text=True).split()
+    assert words[:2] == [f"--mpi={interface}", "--cpus-per-task=3"]
+    assert words[-3:] == ["--resume", "--seed", "1"]
 
 
 def test_mpi_stays_unloaded_without_a_launcher():

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from fxpils.errors import Error, explain_missing_solvers
-from fxpils.ranks import Ranks, world
+from fxpils.ranks import running
 from fxpils.training.stopping import Interrupted
 
 
@@ -17,25 +17,21 @@ def reported() -> Iterator[None]:
 
     The status is 1, or 128 plus the number of the signal that stopped the command.
     """
-    ranks = Ranks()
     try:
         with explain_missing_solvers():
-            ranks = world()
             yield
     except (Error, OSError) as error:
-        _fail(ranks, f"Error: {error}", 1)
+        _fail(f"Error: {error}", 1)
     except Interrupted as stop:
-        _fail(ranks, str(stop), 128 + stop.number)
+        _fail(str(stop), 128 + stop.number)
     except KeyboardInterrupt:
-        _fail(ranks, "Interrupted.", 128 + signal.SIGINT)
+        _fail("Interrupted.", 128 + signal.SIGINT)
     except SystemExit as stop:
-        if stop.code and ranks.size > 1:
-            _fail(
-                ranks, f"Exited with: {stop.code}", stop.code if isinstance(stop.code, int) else 1
-            )
+        if stop.code and running().size > 1:
+            _fail(f"Exited with: {stop.code}", stop.code if isinstance(stop.code, int) else 1)
         raise
 
 
-def _fail(ranks: Ranks, message: str, status: int) -> NoReturn:
-    ranks.abort(lambda: print(message, file=sys.stderr), status)
+def _fail(message: str, status: int) -> NoReturn:
+    running().abort(lambda: print(message, file=sys.stderr), status)
     sys.exit(status)
