@@ -1,12 +1,15 @@
 """The folder of a run and the files in it."""
 
-import fcntl
 import json
+import tempfile
+import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from fxpils.discrete.fields import Fields
@@ -26,30 +29,43 @@ def claimed(path: Path, overwrite: bool, resume: bool) -> Iterator["RunFolder"]:
 
     It is claimed before training, so that no run is lost for want of a place to save it.
     """
-    new = not path.exists()
+    new, lock = not path.exists(), filelock.FileLock(path / LOCK)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock = (path / LOCK).open("a")
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another run is writing to '{path}'. Wait for it, or choose another folder. If there "
+            f"is none, delete '{path / LOCK}'."
+        ) from None
     except OSError as error:
         raise InputError(
             f"Cannot write to '{path}': {error.strerror}. Choose another folder."
         ) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run is writing to '{path}'. Wait for it, or choose another folder."
-            ) from None
-        try:
-            yield RunFolder(path, overwrite, resume)
-        finally:
-            with suppress(OSError):  # Only empty folders go.
-                (path / PENDING).rmdir()
+    try:
+        yield RunFolder(path, overwrite, resume)
+    finally:
+        with suppress(OSError):  # Only empty folders go.
+            (path / PENDING).rmdir()
+        with suppress(OSError):  # Windows deletes no open file.
             if new and list(path.iterdir()) == [path / LOCK]:
                 (path / LOCK).unlink()
-                with suppress(OSError):
-                    path.rmdir()
+        lock.release()
+        if new:
+            with suppress(OSError):
+                path.rmdir()
+
+
+@contextmanager
+def _dispensable(*paths: Path) -> Iterator[None]:
+    """A report that cannot be written costs only itself, and leaves no earlier one in its place."""
+    try:
+        yield
+    except Exception as error:
+        for path in paths:
+            with suppress(OSError):
+                path.unlink()
+        warnings.warn(f"The operator is saved, but not '{paths[0].name}': {error}", stacklevel=1)
 
 
 class RunFolder:
@@ -64,6 +80,8 @@ class RunFolder:
         elif overwrite:
             self._target = pending
             pending.mkdir(exist_ok=True)
+            for name in REPORTS:  # Those of a run that never took its place.
+                (pending / name).unlink(missing_ok=True)
         else:
             resumable = "go on with it with --resume, " * (path / CHECKPOINT).exists()
             raise InputError(
@@ -88,32 +106,41 @@ class RunFolder:
             self._target = self.path
 
     def save_operator(self, operator: Operator) -> None:
-        operator.save(self._target / FILE_NAME)
+        try:
+            operator.save(self._target / FILE_NAME)
+        except OSError as error:
+            if copy := _rescue(operator):
+                raise OSError(
+                    f"Cannot write to '{self._target}' ({error.strerror or error}). The operator "
+                    f"is in '{copy}' instead; copy it to a lasting place."
+                ) from error
+            raise
         # JSON has no NaN or infinity, so they become null.
         metrics = json.loads(json.dumps(operator.metrics), parse_constant=lambda _: None)
         with replacing(self._target / "metrics.json") as temporary:
             temporary.write_text(json.dumps(metrics, indent=2) + "\n")
 
     def save_curve(self, losses: list[float]) -> None:
-        from fxpils.output.pictures import plot_curves  # Matplotlib is slow to import.
+        with _dispensable(picture := self._target / "training.png"):
+            from fxpils.output.pictures import plot_curves  # Matplotlib is slow to import.
 
-        values = np.array(losses)
-        taken = np.flatnonzero(np.isfinite(values))
-        windows = np.array_split(taken, min(len(taken), 400))
-        curve = ([w[-1] + 1 for w in windows], [values[w].mean() for w in windows])
-        plot_curves(
-            self._target / "training.png", {"loss": curve}, "step", "loss / loss of a constant"
-        )
+            values = np.array(losses)
+            taken = np.flatnonzero(np.isfinite(values))
+            windows = np.array_split(taken, min(len(taken), 400))
+            curve = ([w[-1] + 1 for w in windows], [values[w].mean() for w in windows])
+            plot_curves(picture, {"loss": curve}, "step", "loss / loss of a constant")
 
     def save_example(self, operator: Operator, example: tuple[Fields, Fields, Fields]) -> None:
         """The first test sample as a picture, and in XDMF a batch of them or its roll-out."""
-        from fxpils.output.pictures import plot_comparison, plot_curves
         from fxpils.output.xdmf import write_xdmf
 
         signature = operator.signature
         inputs, predictions, references = example
         last = [{n: v[0, -1].numpy() for n, v in f.items()} for f in (predictions, references)]
-        plot_comparison(self._target / "prediction.png", signature.mesh, signature.unknowns, *last)
+        with _dispensable(picture := self._target / "prediction.png"):
+            from fxpils.output.pictures import plot_comparison
+
+            plot_comparison(picture, signature.mesh, signature.unknowns, *last)
 
         frames = (0, slice(None)) if signature.feedback else (slice(None), 0)
         shown = slice(1 if signature.feedback else None)
@@ -123,11 +150,25 @@ class RunFolder:
             fields[name] = (layout, prediction.numpy())
             fields[f"{name} (reference)"] = (layout, reference.numpy())
             fields[f"{name} (error)"] = (layout, (prediction - reference).numpy())
-        write_xdmf(self._target / "prediction.xdmf", signature.mesh, fields)
+        with _dispensable(xdmf := self._target / "prediction.xdmf", xdmf.with_suffix(".xdmf.h5")):
+            write_xdmf(xdmf, signature.mesh, fields)
 
         if by_step := operator.metrics.get("error_by_step"):
             curves: Any = {name: (range(1, len(e) + 1), e) for name, e in by_step.items()}
-            plot_curves(self._target / "rollout.png", curves, "time step", "mean relative error")
+            with _dispensable(picture := self._target / "rollout.png"):
+                from fxpils.output.pictures import plot_curves
+
+                plot_curves(picture, curves, "time step", "mean relative error")
+
+
+def _rescue(operator: Operator) -> Path | None:
+    """A copy among the temporary files, which are often on another disk."""
+    try:
+        copy = Path(tempfile.gettempdir()) / f"fxpils-{uuid.uuid4().hex}.h5"
+        operator.save(copy)
+    except OSError:
+        return None
+    return copy
 
 
 def _holds_run(path: Path) -> bool:
