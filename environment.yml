@@ -9,14 +9,15 @@ dependencies:
   - petsc4py
   - mpi4py
   - python-gmsh
-  - pytorch>=2.6
-  - numpy
-  - scipy
+  - pytorch>=2.9.1
+  - numpy>=2
+  - scipy>=1.15
   - h5py=*=mpi_mpich*
-  - matplotlib-base
-  - rich
-  - tyro
-  - psutil
+  - matplotlib-base>=3.8.4
+  - rich>=13
+  - tyro>=1
+  - psutil>=5.9.4
+  - filelock>=3.25
   # Tests and checks
   - pytest
   - pytest-xdist
