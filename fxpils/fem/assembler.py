@@ -10,7 +10,7 @@ from dolfinx import fem
 from ufl.algorithms import expand_derivatives
 
 from fxpils.discrete.fields import Fields
-from fxpils.fem.assembly import BilinearForm, compile_form
+from fxpils.fem.assembly import BilinearForm, LinearForm
 from fxpils.fem.spaces import Coefficient, values_of
 
 Blocks = Sequence[Sequence[ufl.Form | None]]
@@ -69,8 +69,8 @@ class Assembler:
         return ufl.replace(form, self._replacements | plain)
 
     @cached_property
-    def _compiled_forms(self) -> list[fem.Form]:
-        return [compile_form(form) for form in self.forms]
+    def _compiled_forms(self) -> list[LinearForm]:
+        return [LinearForm(form) for form in self.forms]
 
     @cached_property
     def _compiled_jacobian(self) -> list[list[BilinearForm | None]]:
@@ -97,7 +97,7 @@ class Assembler:
         self._set_state(state)
         rows = [np.zeros(values_of(unknown).size) for unknown in self._unknowns]
         for values, form in zip(rows, self._compiled_forms, strict=True):
-            fem.assemble_vector(values, form)
+            form.add_to(values)
         return np.concatenate(rows)
 
     def jacobian_arguments(self, state: np.ndarray) -> list[np.ndarray]:

@@ -7,12 +7,14 @@ from petsc4py import PETSc
 from fxpils.discrete.linear import LinearMap, SparseMap, Table
 from fxpils.discrete.maps import Chain
 from fxpils.errors import InputError
+from fxpils.preconditioners.lock import exclusive
 from fxpils.preconditioners.petsc import PetscMap, scipy_matrix
 from fxpils.preconditioners.portable import Cycle, Direct, Level
 
 LARGEST_COARSE_LEVEL = 2000  # Its inverse is held as full matrices.
 
 
+@exclusive
 def extract(bridge: PetscMap, portable: bool) -> LinearMap:
     """What ``replay`` makes of a PETSc solver."""
     pc = bridge.solver.ksp.getPC()

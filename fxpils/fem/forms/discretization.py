@@ -14,7 +14,7 @@ from fxpils.discrete.form import BatchedForm, MatrixTerm, ScaledTerm
 from fxpils.discrete.integral import Integral
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
-from fxpils.fem.assembly import assemble_matrix, assemble_vector, compile_form
+from fxpils.fem.assembly import assemble_matrix, assemble_vector, vector_size
 from fxpils.fem.forms.measures import entities_of, fix_quadrature, mesh_of
 from fxpils.fem.forms.points import Side, components, quadrature
 from fxpils.fem.forms.splitting import FIXED, Affine, split
@@ -29,10 +29,7 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
     """
     pinned = fix_quadrature(form)
     _check(pinned, varying)
-    size = 1
-    for test in form.arguments():
-        space = test.ufl_function_space()
-        size = space.dofmap.index_map.size_local * space.dofmap.index_map_bs
+    size = vector_size(form)
     names = {coefficient: name for name, coefficient in varying.items()}
 
     integrals: dict[Affine | None, list[ufl.Integral]] = defaultdict(list)
@@ -54,7 +51,7 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
         if kind is None:
             others.extend(_quadrature_terms(part, varying, size))
         elif kind.function is None:
-            by_factor[kind.factor].vector = Table(_vector(part))
+            by_factor[kind.factor].vector = Table(assemble_vector(part))
         else:
             term = MatrixTerm(names[kind.function], SparseMap(_matrix(part, kind.function)))
             by_factor[kind.factor].terms.append(term)
@@ -65,16 +62,11 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
     return total
 
 
-def _vector(form: ufl.Form) -> np.ndarray:
-    compiled = compile_form(form)
-    return assemble_vector(compiled) if compiled.rank else np.array([fem.assemble_scalar(compiled)])
-
-
 def _matrix(form: ufl.Form, function: fem.Function) -> sp.csr_array:
     """The matrix of a form that is linear in ``function``; a functional's has one row."""
     rank = len(form.arguments())
     form = ufl.replace(form, {function: ufl.Argument(function.function_space, rank)})
-    matrix = assemble_matrix(form) if rank else sp.csr_array(_vector(form)[None])
+    matrix = assemble_matrix(form) if rank else sp.csr_array(assemble_vector(form)[None])
     matrix.eliminate_zeros()
     return matrix
 
