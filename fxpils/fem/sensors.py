@@ -1,14 +1,19 @@
 """A field's values at points of the domain."""
 
+from contextlib import suppress
+
 import numpy as np
 import scipy.sparse as sp
-from dolfinx import fem, geometry
+from dolfinx import fem, geometry, mesh
 from numpy.typing import ArrayLike
 
-from fxpils.discrete.fields import nodes_of
+from fxpils.discrete.fields import Nodes, nodes_of
 from fxpils.discrete.linear import LinearMap, SparseMap
 from fxpils.errors import InputError
-from fxpils.fem.spaces import layout_of
+from fxpils.fem.spaces import layout_of, mesh_nodes
+
+SLACK = 1e-6
+"""How far outside the mesh a sensor may lie, as a fraction of the mesh's width."""
 
 
 def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
@@ -25,15 +30,7 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
     gdim = domain.geometry.dim
     if given.shape[1:] != (gdim,) or not given.size or not np.isfinite(given).all():
         raise InputError(f"The sensors should be finite coordinates, (points, {gdim}).")
-    padded = np.pad(given, ((0, 0), (0, 3 - gdim)))
-    near = geometry.compute_collisions_points(geometry.bb_tree(domain, domain.topology.dim), padded)
-    hits = geometry.compute_colliding_cells(domain, near, padded)
-    if len(missed := np.flatnonzero(np.diff(hits.offsets) == 0)):
-        raise InputError(f"The sensor at {given[missed[0]]} is outside the mesh. Move it inside.")
-    cells = hits.array[hits.offsets[:-1]]
-    corners = domain.geometry.x[domain.geometry.dofmaps[0][cells], :gdim]
-    pull_back = domain.geometry.cmaps[0].pull_back
-    reference = np.concatenate([pull_back(x[None], c) for x, c in zip(given, corners, strict=True)])
+    cells, reference = _locate(domain, given)
 
     layout, rows = layout_of(function.name, function), []
     for part in layout.parts:
@@ -45,3 +42,43 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
             rows.append(sp.csr_array(entries, (len(given), layout.size)))
     by_point = np.arange(len(rows) * len(given)).reshape(len(rows), -1).T.ravel()
     return SparseMap(sp.vstack(rows, format="csr")[by_point])
+
+
+def _locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The cell of each point, and its reference coordinates there.
+
+    DOLFINx's own test for a collision has an absolute tolerance, so only its boxes serve.
+    """
+    nodes = mesh_nodes(domain)
+    slack = SLACK * np.ptp(nodes.points, axis=0).max()
+    # A curved cell can reach beyond its nodes.
+    bulge = np.ptp(nodes.points[nodes.cells], axis=1).max() / 4 if nodes.degree > 1 else 0
+    tree = geometry.bb_tree(domain, nodes.tdim, padding=slack + bulge)
+    padded = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
+    near = geometry.compute_collisions_points(tree, padded)
+    cells, places = [], []
+    for index, point in enumerate(points):
+        found = []
+        for cell in near.links(index):
+            with suppress(RuntimeError):  # Far outside a distorted cell, its map has no inverse.
+                found.append((*_pull_back(domain, nodes, cell, point), cell))
+        if not (found := [candidate for candidate in found if candidate[0] <= slack]):
+            raise InputError(f"The sensor at {point} is outside the mesh. Move it inside.")
+        _, place, cell = min(found, key=lambda candidate: candidate[0])
+        cells.append(cell)
+        places.append(place)
+    return np.array(cells), np.concatenate(places)
+
+
+def _pull_back(
+    domain: mesh.Mesh, nodes: Nodes, cell: int, point: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """About how far a point is from a cell, and its reference coordinates."""
+    corners = nodes.points[nodes.cells[cell]] - point
+    size = np.ptp(corners, axis=0).max()
+    cmap, origin = domain.geometry.cmaps[0], np.zeros((1, len(point)))
+    place = cmap.pull_back(origin, corners / size)
+    inside = place.clip(0, 1)
+    if nodes.is_simplex:
+        inside /= max(1, inside.sum())
+    return float(np.linalg.norm(cmap.push_forward(inside, corners))), place
