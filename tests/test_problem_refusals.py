@@ -55,7 +55,7 @@ def test_a_change_after_set_up(square, changed):
     level = fem.Constant(s.mesh, 1.0)
     problem = poisson(s, [fem.dirichletbc(s.k, s.left), fem.dirichletbc(level, s.right, s.V)])
     inputs = problem.sample(1, seed=0)
-    assert problem.held_fixed == ["Constant (1)"]
+    assert problem.held_fixed == ["Constant (1)", "bcs[1] = Constant (1)"]
     arrays = {"Constant": s.c.value, r"bcs\[0\]": s.k.x.array, r"bcs\[1\]": level.value}
     arrays.get(changed, s.mesh.geometry.x)[...] += 1
     with pytest.raises(fx.InputError, match=f"{changed}.* has changed"):

@@ -10,6 +10,7 @@ from fxpils.discrete.constraints import Constraint
 from fxpils.discrete.fields import union
 from fxpils.discrete.linear import SparseMap, Table
 from fxpils.errors import InputError
+from fxpils.fem.frozen import describe
 from fxpils.fem.spaces import Coefficient, values_of
 
 
@@ -49,6 +50,17 @@ class Boundary:
             f"The value of bcs[{index}]": bc.g.x.array if hasattr(bc.g, "x") else bc.g.value
             for index, bc in self._fixed.items()
         }
+
+    def held_fixed(self) -> list[str]:
+        """A description of each condition whose data is neither an input nor all zero."""
+        labels = []
+        imposed = np.zeros(max(u.x.array.size for u in self._unknowns.values()))
+        for index, bc in self._fixed.items():
+            bc.set(imposed)
+            values = imposed[bc.dof_indices()[0]] if hasattr(bc.g, "x") else np.ravel(bc.g.value)
+            if values.any():
+                labels.append(f"bcs[{index}] = {describe(bc.g, values)}")
+        return labels
 
     def constraints(self) -> dict[str, Constraint]:
         saved = {name: values_of(target).copy() for name, target in self._inputs.items()}

@@ -1,10 +1,10 @@
 """Coefficients that are read once at set-up, and so must not change afterwards."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import ufl
-from dolfinx import fem
 
 from fxpils.errors import InputError
 from fxpils.fem.spaces import Coefficient, values_of
@@ -40,11 +40,15 @@ def other_coefficients(
                         f"The form uses a piece of '{name}' made by .sub() or .split(), which UFL "
                         "takes for another Function. Use ufl.split() on it instead."
                     )
-            if isinstance(coefficient, fem.Function):
-                label = f"Function '{coefficient.name}' ({values.min():.4g} to {values.max():.4g})"
-            else:
-                label = f"Constant ({', '.join(f'{value:.4g}' for value in values)})"
+            label = describe(coefficient, values)
             while label in fixed:
                 label += "'"
             fixed[label] = values
     return fixed
+
+
+def describe(coefficient: Any, values: np.ndarray) -> str:
+    """A Function or Constant, or its C++ object, by its name and those of its values that count."""
+    if hasattr(coefficient, "x"):
+        return f"Function '{coefficient.name}' ({values.min():.4g} to {values.max():.4g})"
+    return f"Constant ({', '.join(f'{value:.4g}' for value in values)})"

@@ -12,7 +12,7 @@ from dolfinx import fem
 from torch import Tensor
 
 from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
+from fxpils.discrete.fields import Fields, Layout
 from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem, DiscreteProblem, Stream
 from fxpils.discrete.scales import Scale, input_scales, unknown_scales
 from fxpils.discrete.signature import Signature
@@ -28,17 +28,32 @@ from fxpils.fem.frozen import Frozen, other_coefficients
 from fxpils.fem.functional import batched_functional
 from fxpils.fem.newton import Newton, restricted, roughness
 from fxpils.fem.nullspace import set_gauges
+from fxpils.fem.saving import save_on_any_rank
 from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
+from fxpils.models.matching import as_field
 from fxpils.models.operator import Operator
+from fxpils.preconditioners.lock import exclusive
 from fxpils.preconditioners.system import System
-from fxpils.ranks import world
 from fxpils.saved import save_problem
 
 SCALE_SOLVES = 4
 """The number of samples whose solutions give the unknowns their scales."""
 NULL_SPACE_PROBES = 4
 """The number of Jacobians that a constant must be undetermined in."""
+
+Given = Mapping[str, Any]
+"""Fields as tensors, arrays, Functions, Constants, numbers or formulas."""
+
+
+def _converted(given: Given, layouts: dict[str, Layout], role: str) -> Fields:
+    batches.check_names(given, layouts, role)
+    return {
+        name: value
+        if isinstance(value, Tensor) and value.ndim == 2  # A training step has no time for more.
+        else as_field(value, layouts[name], name)
+        for name, value in given.items()
+    }
 
 
 class Problem(BaseProblem):
@@ -58,6 +73,7 @@ class Problem(BaseProblem):
         newton: The reference solver, which counts its ``iterations``.
     """
 
+    @exclusive
     def __init__(
         self,
         F: ufl.Form | Sequence[ufl.Form],
@@ -99,7 +115,7 @@ class Problem(BaseProblem):
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
 
         coefficients = other_coefficients(list(blocks.values()), self._varying)
-        self.held_fixed = list(coefficients)
+        self.held_fixed = [*coefficients, *boundary.held_fixed()]
         self._frozen = Frozen(
             coefficients | boundary.fixed_values() | {"The mesh": domain.geometry.x}
         )
@@ -132,7 +148,15 @@ class Problem(BaseProblem):
         """Refuse to go on if a coefficient that was frozen at set-up has another value now."""
         self._frozen.check()
 
-    def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
+    def checked(self, solution: Given, inputs: Given) -> tuple[Fields, Fields]:
+        """Both as fields, from anything that an operator takes."""
+        return super().checked(
+            _converted(solution, self.signature.unknowns, "unknown"),
+            _converted(inputs, self.signature.inputs, "input"),
+        )
+
+    @exclusive
+    def solve(self, inputs: Given, guess: Given | None = None) -> Fields:
         """The finite-element solution of each sample, in float64, from ``guess`` if given."""
         start, inputs = self._on_host(self._initial if guess is None else guess, inputs)
         batches.check_finite(start | inputs)
@@ -148,7 +172,8 @@ class Problem(BaseProblem):
                 ) from None
         return self.signature.gauge(self.signature.unstack(torch.from_numpy(states)))
 
-    def estimate_error(self, solution: Fields, inputs: Fields) -> Fields:
+    @exclusive
+    def estimate_error(self, solution: Given, inputs: Given) -> Fields:
         """For each part, each sample's relative L² distance from the finite-element solution.
 
         It comes from the residual r, by Krylov steps on Je = r, or from a solve if those fail.
@@ -161,17 +186,17 @@ class Problem(BaseProblem):
     def _estimator(self) -> ErrorEstimator:
         return ErrorEstimator(self)
 
-    def functional(self, form: ufl.Form) -> Callable[[Fields, Fields], Tensor]:
+    def functional(self, form: ufl.Form) -> Callable[[Given, Given], Tensor]:
         """A UFL functional as a differentiable ``f(solution, inputs)`` with one value a sample."""
         batched = batched_functional(form, self._varying)
 
-        def evaluate(solution: Fields, inputs: Fields) -> Tensor:
+        def evaluate(solution: Given, inputs: Given) -> Tensor:
             solution, inputs = self.checked(solution, inputs)
             return batched(solution | inputs)
 
         return evaluate
 
-    def _on_host(self, solution: Fields, inputs: Fields) -> tuple[Fields, Fields]:
+    def _on_host(self, solution: Given, inputs: Given) -> tuple[Fields, Fields]:
         solution, inputs = self.checked(solution, inputs)
         return batches.on_host(solution), batches.on_host(inputs)
 
@@ -194,6 +219,7 @@ class Problem(BaseProblem):
     def _first_iterates(self, inputs: Fields) -> Fields:
         return self.signature.unstack(self._start(inputs))
 
+    @exclusive
     def save(
         self,
         path: str | Path,
@@ -210,19 +236,15 @@ class Problem(BaseProblem):
         It holds the preconditioner and the solved test set, for which the options are those of
         ``fx.train``. A Jacobian that depends on the state is linearised for good: at the
         predictions of the operator ``around``, or else at generic states of the solution's size.
-        Under ``mpirun`` every rank makes the call, and the first writes.
+        Under ``mpirun`` any one rank may make the call, or all; each returns with the file whole.
         """
-        options = (
-            preconditioner,
-            loss,
-            self.test_size(test_samples),
-            schur_weight,
-            around,
-            overwrite,
+        options = preconditioner, loss, self.test_size(test_samples), schur_weight, around
+        save_on_any_rank(
+            lambda to, replace: save_problem(self, to, *options, replace), Path(path), overwrite
         )
-        world().on_first(lambda: save_problem(self, Path(path), *options))
 
-    def linearize(self, solution: Fields, inputs: Fields) -> System:
+    @exclusive
+    def linearize(self, solution: Given, inputs: Given) -> System:
         """The Jacobian, averaged over a batch."""
         solution, inputs = self._on_host(solution, inputs)
         states = self._start(inputs, solution).numpy()
@@ -235,9 +257,14 @@ class Problem(BaseProblem):
             system.surrogate = restricted(matrix, self.signature)
         return system
 
-    @cached_property
+    @property
+    @exclusive
     def scales(self) -> dict[str, Scale]:
         """An offset and a scale for each part; the unknowns' come from a few solves."""
+        return self._scales
+
+    @cached_property
+    def _scales(self) -> dict[str, Scale]:
         inputs = self.discrete.survey(Stream.SURVEY.generator())
         self._screen.check(inputs)
         few = batches.select(inputs, slice(SCALE_SOLVES))
