@@ -22,8 +22,8 @@ from fxpils.fem.meshes.raw import (
     with_centres,
 )
 
-# Lengths below this fraction of the mesh's width are rounding errors.
-ROUNDING = 1e-10
+# Lengths are rounding errors below these fractions of a width, and of the distance from the origin.
+OF_WIDTH, OF_POSITION = 1e-10, 1e-14
 
 
 def build_domain(raw: RawMesh, surface: bool, curve: bool) -> Domain:
@@ -57,6 +57,12 @@ def _notify(message: str) -> None:
     warnings.warn(message, stacklevel=5)  # at the call of read_mesh
 
 
+def _rounding_error(points: np.ndarray) -> np.ndarray:
+    """The length that coordinates cannot resolve, for each set of `(..., points, 3)`."""
+    width = np.ptp(points, axis=-2).max(axis=-1)
+    return OF_WIDTH * width + OF_POSITION * np.abs(points).max(axis=(-2, -1))
+
+
 def _of_one_kind(raw: RawMesh, tdim: int) -> tuple[list[Block], np.ndarray]:
     """The blocks and points once all cells have one shape and degree, as DOLFINx's forms need."""
     blocks, points = list(raw.blocks), raw.points
@@ -77,7 +83,7 @@ def _geometric_dimension(
 ) -> int:
     """How many coordinates to keep: a last one that never changes is dropped."""
     extent = np.ptp(points, axis=0)
-    gdim = int(np.flatnonzero(extent > ROUNDING * extent.max()).max(initial=0)) + 1
+    gdim = int(np.flatnonzero(extent > _rounding_error(points)).max(initial=0)) + 1
     if tdim == 1 and not curve:
         raise InputError(
             "there are only lines. gmsh saves only the boundary when no surface is in a group: "
@@ -98,13 +104,13 @@ def _check_cells(mesh: Mesh, points: np.ndarray) -> None:
     cells = np.arange(mesh.topology.index_map(tdim).size_local, dtype=np.int32)
     corners = mesh.geometry.x[entities_to_geometry(mesh, tdim, cells)[:, : tdim + 1]]
     width = np.ptp(corners, axis=1).max(axis=1)
-    flat = entity_measures(mesh, tdim, cells) <= ROUNDING * width**tdim
+    flat = entity_measures(mesh, tdim, cells) <= _rounding_error(corners) * width ** (tdim - 1)
     if flat.any():
         raise InputError(
             f"{flat.sum()} cell(s) are flattened to nothing, the first at "
             f"{corners[flat][0, 0].tolist()}. Mend the geometry there and mesh it again."
         )
-    on_grid = np.rint(points / (ROUNDING * np.ptp(points, axis=0).max()))
+    on_grid = np.rint(points / _rounding_error(points))
     if repeated := len(points) - 1 - label_rows(on_grid).max():
         _notify(
             f"{repeated} node(s) lie on top of others, so the mesh is cut there. Unless that is "

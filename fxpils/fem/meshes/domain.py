@@ -64,7 +64,9 @@ class Domain:
         """The cells, the extent and a table of the groups, as plain text."""
         mesh, cells = self.mesh, self.cells()
         x = mesh.geometry.x[:, : mesh.geometry.dim]
-        extent = " × ".join(f"[{axis.min():.6g}, {axis.max():.6g}]" for axis in x.T)
+        # At map coordinates the leading digits are the same all over the mesh.
+        digits = 6 + int(np.log10(max(1, np.abs(x).max() / np.ptp(x, axis=0).max())))
+        extent = " × ".join(f"[{a.min():.{digits}g}, {a.max():.{digits}g}]" for a in x.T)
         lines = [
             f"{len(cells):,} {mesh.topology.cell_name()} cells of order {geometry_degree(mesh)}, "
             f"{mesh.topology.index_map(0).size_local:,} vertices, {len(x):,} nodes",

@@ -65,8 +65,9 @@ def read_msh(path: Path) -> RawMesh:
 
 def read_geo(path: Path, size: float | None, order: int | None, max_dim: int) -> RawMesh:
     content = path.read_bytes()
-    # gmsh silently drops most of a last line that has no newline.
-    mended = content.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n") + b"\n"
+    # Only a line feed ends a comment, and gmsh silently drops most of a last line without one.
+    mended = re.sub(rb"\r(?!\n)", b"\n", content.removeprefix(codecs.BOM_UTF8))
+    mended = mended.removesuffix(b"\n") + b"\n"
     if size is not None:
         mended = STRUCTURE.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), mended)
     script = path.parent.resolve() / path.name

@@ -22,6 +22,7 @@ def entity_measures(mesh: Mesh, dim: int, entities: np.ndarray) -> np.ndarray:
     gradients = element.tabulate(1, points)[1:, :, :, 0].swapaxes(0, 1)
     mesh.topology.create_entity_permutations()
     nodes = mesh.geometry.x[entities_to_geometry(mesh, dim, entities, permute=True)]
+    nodes -= nodes[:, :1].copy()  # far from the origin, the sums below would cancel
     measures = np.zeros(len(entities))
     for gradient, weight in zip(gradients, weights, strict=True):
         measures += weight * _spanned(*(gradient @ nodes).swapaxes(0, 1))

@@ -18,17 +18,20 @@ UNIT_CELL = {1: 1.0, 2: 3**0.5 / 4, 3: 2**0.5 / 12}
 
 
 def export(model: Any, groups_are_entities: bool = False) -> dict[str, Any]:
-    """A model's nodes and elements as arrays, with a JSON `index` that describes them."""
+    """What gmsh would save of a model: arrays, with a JSON `index` that describes them."""
+    option = gmsh.option.getNumber
     node_tags, coordinates, _ = model.mesh.getNodes(returnParametricCoord=False)
-    arrays = {"node_tags": node_tags, "points": np.reshape(coordinates, (-1, 3))}
+    points = option("Mesh.ScalingFactor") * np.reshape(coordinates, (-1, 3))
+    arrays = {"node_tags": node_tags, "points": points}
     groups = set() if groups_are_entities else set(model.getPhysicalGroups())
-    grouped_dims = {dim for dim, _ in groups if not gmsh.option.getNumber("Mesh.SaveAll")}
+    grouped_dims = {dim for dim, _ in groups if not option("Mesh.SaveAll")}
     blocks: list[dict[str, Any]] = []
     for dim, tag in model.getEntities():
-        if groups_are_entities:
-            numbers = [tag] if tag else []
-        else:
-            numbers = model.getPhysicalGroupsForEntity(dim, tag).tolist()
+        if option("Mesh.SaveWithoutOrphans") and model.isEntityOrphan(dim, tag):
+            continue
+        signed = [tag] if groups_are_entities else model.getPhysicalGroupsForEntity(dim, tag)
+        # A minus sign only says that the group holds the entity the other way round.
+        numbers = sorted({abs(int(number)) for number in signed if number})
         groups.update((dim, number) for number in numbers)
         between_partitions = model.getParent(dim, tag)[0] > dim
         # As when gmsh saves a model, geometry left out of the groups is only scaffolding.
@@ -41,7 +44,10 @@ def export(model: Any, groups_are_entities: bool = False) -> dict[str, Any]:
             blocks.append(
                 {"name": name, "degree": degree, "reference": list(reference), "groups": numbers}
             )
-    names = [(dim, number, model.getPhysicalName(dim, number)) for dim, number in sorted(groups)]
+    names = [
+        (dim, number, model.getPhysicalName(dim, number) or model.getPhysicalName(dim, -number))
+        for dim, number in sorted(groups)
+    ]
     index = {"blocks": blocks, "groups": names, "dim": model.getDimension()}
     return {**arrays, "index": json.dumps(index)}
 
@@ -57,7 +63,10 @@ def open_mesh(path: str, legacy: bool) -> dict[str, Any]:
 def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) -> dict[str, Any]:
     gmsh.open(path)
     dim = max([min(gmsh.model.getDimension(), max_dim), *dict(gmsh.model.getPhysicalGroups())])
+    if not (scale := abs(gmsh.option.getNumber("Mesh.ScalingFactor"))):
+        sys.exit("Mesh.ScalingFactor is zero, which leaves nothing of the mesh. Remove it")
     if size is not None:
+        size /= scale  # into the script's units
         gmsh.model.mesh.clear()
         gmsh.model.mesh.removeConstraints()
         for field in gmsh.model.mesh.field.list():
@@ -67,7 +76,7 @@ def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) 
         set_options({"Mesh.ElementOrder": order, "Mesh.SecondOrderIncomplete": 0})
     gmsh.option.setNumber("General.NumThreads", 1)  # threads make the mesh differ between runs
     if dim > 0 and not len(gmsh.model.mesh.getElementTypes(dim)):
-        refuse_too_many_cells(dim)
+        refuse_too_many_cells(dim, scale)
         gmsh.model.mesh.generate(dim)
     elif order is not None:
         gmsh.model.mesh.setOrder(order)
@@ -98,7 +107,7 @@ def largest_size() -> float:
     return size * option("Mesh.MeshSizeFactor")
 
 
-def refuse_too_many_cells(dim: int) -> None:
+def refuse_too_many_cells(dim: int, scale: float) -> None:
     size = largest_size()
     low, high = np.reshape(gmsh.model.getBoundingBox(-1, -1), (2, 3))
     width = max(high - low)
@@ -114,8 +123,8 @@ def refuse_too_many_cells(dim: int) -> None:
     set_options(former)
     if count > MAX_CELLS:
         sys.exit(
-            f"an element size of {size:g} gives about {count:.0e} cells, and the limit is "
-            f"{MAX_CELLS:,}. The geometry is {width:g} across; choose a larger size"
+            f"an element size of {scale * size:g} gives about {count:.0e} cells, and the limit is "
+            f"{MAX_CELLS:,}. The geometry is {scale * width:g} across; choose a larger size"
         )
 
 
@@ -138,6 +147,11 @@ def main(job: str, arguments: str, destination: str) -> None:
     jobs: dict[str, Any] = {"open_mesh": open_mesh, "mesh_script": mesh_script}
     try:
         arrays = jobs[job](**json.loads(arguments))
+    except UnicodeDecodeError as error:  # in a group's name, or in the report of a syntax error
+        sys.exit(
+            f"it cannot read a character in {error.object.decode(errors='replace')!r}. Save the "
+            "file as UTF-8, with plain quotes, spaces and minus signs"
+        )
     except Exception as error:  # gmsh raises nothing more specific
         sys.exit(str(error))
     np.savez(destination, **arrays)
