@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fxpils.errors import InputError
@@ -20,12 +20,27 @@ def require_file(path: str | Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to, which takes the place of ``path`` only once complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
+    with replacing_together(path) as (temporary,):
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_together(*paths: Path) -> Iterator[list[Path]]:
+    """As ``replacing``, for files of one folder: none is replaced until all are on the disk."""
+    new_folders = [folder for folder in paths[0].parents if not folder.exists()]
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    temporaries = [path.with_name(f".{os.getpid()}.{path.name}") for path in paths]
+    try:
+        yield temporaries
+        for temporary in temporaries:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+        for temporary, path in zip(temporaries, paths, strict=True):
+            temporary.replace(path)
+    except BaseException:
+        for temporary in temporaries:
+            temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # Something else has been put there.
+            for folder in new_folders:
+                folder.rmdir()
+        raise

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import basix.ufl
 import h5py
@@ -112,6 +113,81 @@ def test_jumps_cell_data_tensors_and_constants(tmp_path):
     assert np.allclose(at_points["stress"], [1, 2, 0, 3, 4, 0, 0, 0, 0])
     assert all(np.allclose(at_points[f"six_{i}"], i) for i in range(6))
     assert np.allclose(at_cells["wind"][0], [5, 6, 0])
+
+
+def linear_tensor(domain, shape, symmetry=None):
+    """Entry ``i`` of the flattened tensor, as UFL sees it, is ``factors[i] * (1 + x)``."""
+    element = basix.ufl.element("P", domain.basix_cell(), 1, shape=shape, symmetry=symmetry)
+    field = fem.Function(fem.functionspace(domain, element))
+    x = field.function_space.tabulate_dof_coordinates()[:, 0]
+    field.x.array[:] = np.outer(1 + x, 1 + np.arange(element.block_size)).ravel()
+    flat = ufl.as_vector([field[index] for index in np.ndindex(shape)])
+    ratio = flat / (1 + ufl.SpatialCoordinate(domain)[0])
+    point = np.zeros((1, domain.topology.dim))
+    return field, fem.Expression(ratio, point).eval(domain, np.array([0])).reshape(shape)
+
+
+@pytest.mark.parametrize(
+    ("cell", "shape", "symmetry"),
+    [
+        ("triangle", (2, 2), True),
+        ("triangle", (3, 3), True),
+        ("triangle", (2, 2), None),
+        ("triangle", (3,), None),
+        ("tetrahedron", (2, 2), None),
+        ("tetrahedron", (2, 3), None),
+    ],
+)
+def test_vectors_and_tensors_are_padded(tmp_path, cell, shape, symmetry):
+    domain = unit_mesh(cell, 1)
+    field, factors = linear_tensor(domain, shape, symmetry)
+    fields = {"s": (layout_of("s", field), field.x.array[None])}
+    write_xdmf(tmp_path / "a.xdmf", mesh_nodes(domain), fields)
+    points, _, [(_, at_points, _)] = read(tmp_path / "a.xdmf")
+    padded = np.pad(factors, [(0, 3 - size) for size in shape])
+    np.testing.assert_allclose(at_points["s"], np.outer(1 + points[:, 0], padded), atol=1e-12)
+    kind = ["Vector", "Tensor"][len(shape) - 1]
+    assert f'AttributeType="{kind}"' in (tmp_path / "a.xdmf").read_text()
+
+
+@pytest.mark.parametrize("shape", [(4,), (9,), (2, 2, 2)])
+def test_what_is_no_vector_or_matrix_in_space_becomes_scalars(tmp_path, shape):
+    domain, values = unit_mesh("triangle"), np.arange(np.prod(shape), dtype=float)
+    layout = layout_of("c", fem.Constant(domain, values.reshape(shape)))
+    write_xdmf(tmp_path / "a.xdmf", mesh_nodes(domain), {"c": (layout, values[None])})
+    _, _, [(_, _, at_cells)] = read(tmp_path / "a.xdmf")
+    assert [at_cells[f"c_{i}"][0][0, 0] for i in range(values.size)] == values.tolist()
+
+
+def test_a_picture_shows_the_frobenius_norm_of_a_symmetric_tensor(tmp_path):
+    domain = unit_mesh("interval", 1)
+    field, factors = linear_tensor(domain, (2, 2), symmetry=True)
+    layouts, sample = {"s": layout_of("s", field)}, {"s": field.x.array}
+    figure = plot_comparison(tmp_path / "a.png", mesh_nodes(domain), layouts, sample, sample)
+    x, y = figure.axes[0].lines[0].get_data()
+    np.testing.assert_allclose(y, np.linalg.norm(factors) * (1 + x))
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e6, 0), (1e-6, 1e5), (40, 1e5)])
+@pytest.mark.parametrize("cell", ["triangle", "tetrahedron"])
+def test_output_follows_the_size_and_place_of_the_mesh(tmp_path, cell, scale, shift):
+    domain = unit_mesh(cell)
+    layout, x = space(domain, ("P", 3))
+    values, unit = np.sin(3 * x.sum(1)), mesh_nodes(domain)
+    moved = replace(unit, points=scale * (unit.points + shift))
+    grids, images = [], []
+    for nodes in unit, moved:
+        write_xdmf(tmp_path / "a.xdmf", nodes, {"u": (layout, values[None])})
+        grids.append(read(tmp_path / "a.xdmf"))
+        plot_comparison(
+            tmp_path / "a.png", nodes, {"u": layout}, {"u": 0.9 * values}, {"u": values}
+        )
+        images.append(matplotlib.image.imread(tmp_path / "a.png"))
+    (points, block, _), (moved_points, moved_block, _) = grids
+    gdim = x.shape[1]
+    np.testing.assert_allclose(moved_points[:, :gdim] / scale - shift, points[:, :gdim], atol=1e-10)
+    assert np.array_equal(moved_block.data, block.data)
+    assert (abs(images[0] - images[1]).max(axis=2) > 0.05).mean() < 1e-3
 
 
 def test_mixed_spaces_and_names_that_look_like_markup(tmp_path):

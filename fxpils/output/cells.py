@@ -1,6 +1,7 @@
 """Reference cells: their subdivision, and Lagrange fields evaluated at points within them."""
 
 import itertools
+import math
 import re
 
 import numpy as np
@@ -13,6 +14,20 @@ def named_parts(name: str, layout: Layout) -> list[tuple[str, Part]]:
     if len(layout.parts) == 1:
         return [(name, layout.parts[0])]
     return [(name + re.findall(r"(?:\[\d+\])*$", part.name)[0], part) for part in layout.parts]
+
+
+def entries(part: Part) -> np.ndarray:
+    """Which of a part's components each entry of its values is, in the shape of those values."""
+    shape = part.shape
+    if shape is None:  # Files of version 1 do not say.
+        gdim = part.nodes.points.shape[1] if part.nodes else 2
+        squares = {9: (3, 3), gdim**2: (gdim, gdim)}
+        shape = squares.get(part.components, (part.components,))
+    if math.prod(shape) == part.components:
+        return np.arange(part.components).reshape(shape)
+    # Of a symmetric tensor, Basix stores the lower triangle row by row.
+    columns, rows = np.sort(np.indices(shape), axis=0)
+    return rows * (rows + 1) // 2 + columns
 
 
 def evaluate(

@@ -15,6 +15,7 @@ from fxpils.discrete.fields import Layout, Nodes
 from fxpils.errors import InputError
 from fxpils.output import cells
 from fxpils.output.raster import Raster
+from fxpils.paths import replacing
 
 _DPI = 150
 _PANEL = 3.2
@@ -101,6 +102,7 @@ def _rows(name: str, layout: Layout, *samples: dict[str, np.ndarray]) -> list[_R
         norm, error = (np.sqrt((v * (part.mass @ v)).sum()) for v in values[1:])
         share = f" ({100 * error / norm:.3g} % in L²)" if norm > 0 else ""
         titles = ["Prediction", "Reference", "Error" + share]
+        values = [v[:, cells.entries(part).ravel()] for v in values]
         rows.append(
             _Row(label if part.components == 1 else f"|{label}|", titles, part.nodes, values)
         )
@@ -211,6 +213,6 @@ def _tidy(axes: Axes) -> None:
 
 
 def _save(figure: Figure, path: str | Path) -> Figure:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=_DPI, facecolor="white")
+    with replacing(Path(path)) as temporary:
+        figure.savefig(temporary, dpi=_DPI, facecolor="white")
     return figure

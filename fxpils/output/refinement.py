@@ -55,7 +55,8 @@ class Refinement:
             weights = replace(mesh, reference=corners, degree=1).basis(self._reference)
             keys = cells.fingerprints(mesh, np.rint(weights * steps**dimension)).ravel()
             _, self._kept, numbers = np.unique(keys, return_index=True, return_inverse=True)
-        self.points = self.at_points(mesh, mesh.points)
+        origin = mesh.points.min(axis=0)  # Map coordinates would magnify the basis's rounding.
+        self.points = origin + self.at_points(mesh, mesh.points - origin)
         self.cells = numbers.reshape(len(mesh.cells), -1)[:, local.ravel()].reshape(-1, len(shape))
         if dimension == mesh.points.shape[1] > 1:
             self._turn_right_way_out(shape.tolist(), order)

@@ -1,9 +1,9 @@
 """Fields as an XDMF time series, for ParaView."""
 
 import copy
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree as ET
 
@@ -13,10 +13,14 @@ from numpy.typing import ArrayLike
 
 from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.errors import InputError
-from fxpils.output.cells import named_parts
+from fxpils.output.cells import entries, named_parts
+from fxpils.output.hdf5 import new_hdf5
 from fxpils.output.refinement import Refinement
+from fxpils.paths import replacing_together
 
+SUFFIXES = (".xdmf", ".xmf")
 _MARK = "fxpils_xdmf"
+_Store = Callable[[np.ndarray], ET.Element]
 
 
 def write_xdmf(
@@ -28,8 +32,8 @@ def write_xdmf(
     """Write ``NAME.xdmf``, with its numbers in ``NAME.xdmf.h5`` beside it.
 
     Each part of a field is one attribute. Constants and piecewise constant fields are cell data.
-    Two components are padded to a 3D vector, and four on a 2D mesh to a 3 × 3 tensor. A part
-    that is no scalar, vector or full tensor becomes the scalars ``name_0``, ``name_1``, ...
+    Vectors are padded to three entries, and matrices, symmetric or not, to 3 × 3. What is larger
+    becomes the scalars ``name_0``, ``name_1``, ...
 
     Args:
         path: The XDMF file, which is replaced only once the new one is complete.
@@ -47,30 +51,28 @@ def write_xdmf(
     series = ET.SubElement(
         ET.SubElement(root, "Domain"), "Grid", GridType="Collection", CollectionType="Temporal"
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        with h5py.File(Path(folder, data_path.name), "w") as data:
+    with replacing_together(data_path, path) as (new_data, new_text):
+        with new_hdf5(new_data) as data:
             data.attrs[_MARK] = True
-            lasting = _mesh(data, grid)
+            store = partial(_store, data, data_path.name)
+            lasting = _mesh(store, grid)
             for frame, time in enumerate(times):
                 step = copy.copy(lasting)
                 ET.SubElement(step, "Time", Value=str(time))
                 for name, (part, values) in parts.items():
                     if frame < len(values):
-                        attribute = _attribute(data, grid, name, part, values[frame])
+                        attribute = _attribute(store, grid, name, part, values[frame])
                         step.append(attribute)
                         if len(values) == 1:
                             lasting.append(attribute)
                 series.append(step)
         ET.indent(root)
-        ET.ElementTree(root).write(Path(folder, path.name), "utf-8", xml_declaration=True)
-        for target in data_path, path:
-            Path(folder, target.name).replace(target)
+        ET.ElementTree(root).write(new_text, "utf-8", xml_declaration=True)
 
 
 def _data_path(path: Path) -> Path:
     name = path.name
-    if path.suffix.lower() not in (".xdmf", ".xmf"):
+    if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"'{path}' is not the name of an XDMF file. End it in .xdmf.")
     if ":" in name or name != name.strip() or not name.isprintable():
         raise InputError(
@@ -100,7 +102,7 @@ def _parts(
             raise InputError(
                 f"'{field}' has the shape {values.shape}. Give it as (frames, {layout.size})."
             )
-        for name, part in _writable_parts(field, layout, mesh):
+        for name, part in _writable_parts(field, layout):
             if not name or not name.isprintable() or name in parts:
                 raise InputError(f"The name {name!r} is empty, unprintable or taken. Rename it.")
             if part.nodes and len(part.nodes.cells) != len(mesh.cells):
@@ -109,14 +111,15 @@ def _parts(
     return parts
 
 
-def _writable_parts(field: str, layout: Layout, mesh: Nodes) -> Iterator[tuple[str, Part]]:
+def _writable_parts(field: str, layout: Layout) -> Iterator[tuple[str, Part]]:
     """One of ParaView's readers scrambles XDMF's general matrices, so those are taken apart."""
     for name, part in named_parts(field, layout):
-        if part.components in (1, 2, 3, 9, mesh.points.shape[1] ** 2):
+        index = entries(part)
+        if index.ndim <= 2 and max(index.shape, default=1) <= 3:
             yield name, part
         else:
-            for i in range(part.components):
-                yield f"{name}_{i}", replace(part, dofs=part.dofs[:, [i]])
+            for i, component in enumerate(index.flat):
+                yield f"{name}_{i}", replace(part, dofs=part.dofs[:, [component]], shape=())
 
 
 def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
@@ -129,7 +132,7 @@ def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
     return times
 
 
-def _mesh(data: h5py.File, grid: Refinement) -> ET.Element:
+def _mesh(store: _Store, grid: Refinement) -> ET.Element:
     element = ET.Element("Grid", Name="mesh", GridType="Uniform")
     count, nodes = map(str, grid.cells.shape)
     ET.SubElement(
@@ -138,13 +141,13 @@ def _mesh(data: h5py.File, grid: Refinement) -> ET.Element:
         TopologyType=grid.topology,
         NumberOfElements=count,
         NodesPerElement=nodes,
-    ).append(_store(data, grid.cells))
-    ET.SubElement(element, "Geometry", GeometryType="XYZ").append(_store(data, _pad(grid.points)))
+    ).append(store(grid.cells))
+    ET.SubElement(element, "Geometry", GeometryType="XYZ").append(store(_pad(grid.points)))
     return element
 
 
 def _attribute(
-    data: h5py.File, grid: Refinement, name: str, part: Part, field: np.ndarray
+    store: _Store, grid: Refinement, name: str, part: Part, field: np.ndarray
 ) -> ET.Element:
     values = field[part.dofs].astype(np.float64)
     if part.nodes is None:
@@ -153,13 +156,11 @@ def _attribute(
         center, values = "Cell", grid.at_cells(part.nodes, values)
     else:
         center, values = "Node", grid.at_points(part.nodes, values)
-    if part.components == 2:
-        values = _pad(values)
-    elif part.components == 4:
-        values = _pad(values.reshape(-1, 2, 2)).reshape(-1, 9)
+    if part.components > 1:
+        values = _pad(values[:, entries(part)]).reshape(len(values), -1)
     kind = {1: "Scalar", 3: "Vector", 9: "Tensor"}[values.shape[1]]
     element = ET.Element("Attribute", Name=name, AttributeType=kind, Center=center)
-    element.append(_store(data, values))
+    element.append(store(values))
     return element
 
 
@@ -167,7 +168,7 @@ def _pad(values: np.ndarray) -> np.ndarray:
     return np.pad(values, [(0, 0), *((0, 3 - size) for size in values.shape[1:])])
 
 
-def _store(data: h5py.File, values: np.ndarray) -> ET.Element:
+def _store(data: h5py.File, file_name: str, values: np.ndarray) -> ET.Element:
     """Datasets are numbered, so that no name of a user's reaches an HDF5 path."""
     dataset = data.create_dataset(str(len(data)), data=values)
     item = ET.Element(
@@ -177,5 +178,5 @@ def _store(data: h5py.File, values: np.ndarray) -> ET.Element:
         Precision=str(values.itemsize),
         Format="HDF",
     )
-    item.text = f"{Path(data.filename).name}:{dataset.name}"
+    item.text = f"{file_name}:{dataset.name}"
     return item
