@@ -1,11 +1,15 @@
 import subprocess
 import sys
+from functools import cache
+from pathlib import Path
 
 import h5py
 import meshio
 import numpy as np
 import pytest
-from operators import HIDDEN, diffusion, flow, heat, hiding, untrained
+import ufl
+from dolfinx import fem
+from operators import HIDDEN, diffusion, flow, heat, hiding, square, untrained
 
 import fxpils as fx
 from fxpils.cli.commands import run
@@ -14,6 +18,15 @@ from fxpils.cli.commands import run
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@cache
+def screened():
+    """A problem with a single input."""
+    V = fem.functionspace(square(8), ("P", 1))
+    u, f, v = fem.Function(V, name="u"), fem.Function(V), ufl.TestFunction(V)
+    F = (ufl.inner(ufl.grad(u), ufl.grad(v)) + (u + u**3 - f) * v) * ufl.dx
+    return fx.Problem(F, u, inputs={"f": fx.GaussianField(f, 0.5)})
 
 
 def prepare(problem, count=3):
@@ -94,6 +107,109 @@ def refusal(words, capsys):
     return capsys.readouterr().err
 
 
+POWER = np.array([0.1, -0.05, 0.0, 0.02])
+
+
+@pytest.mark.parametrize(
+    ("states", "shape", "is_series"),
+    [
+        (1, (1, 4), True),
+        (3, (4,), True),
+        (3, (4, 1), True),
+        (4, (1, 4, 1), True),
+        (4, (4,), False),
+        (1, (4, 1, 1), False),
+    ],
+)
+def test_a_series_is_told_from_samples(states, shape, is_series):
+    old = prepare(heat(), states)[0]["old"]
+    np.savez("in.npz", old=old, power=POWER.reshape(shape))
+    run(["predict", ".", "in.npz", "out.npz", "--steps", "4"])
+    if is_series:
+        expected = fx.load(".").rollout({"old": old}, 4, {"power": POWER})
+    else:
+        expected = fx.load(".").rollout({"old": old, "power": POWER}, 4)
+    np.testing.assert_allclose(np.load("out.npz")["u"], expected["u"], atol=1e-6)
+
+
+def test_an_unclear_or_misfitting_series_is_refused(capsys):
+    old = prepare(heat(), 1)[0]["old"]
+    for arrays, steps, message in [
+        ({"power": POWER}, 4, "Shape it (1, 4, 1) for one value a step, or (4, 1, 1)"),
+        ({"power": POWER[:, None]}, 4, "could be steps or samples"),
+        ({"power": POWER[None]}, 5, "values for 4 steps, but --steps is 5"),
+        ({"old": old[None]}, 4, "'old' is the initial state"),
+        ({}, 0, "at least one"),
+    ]:
+        np.savez("in.npz", **({"old": old, "power": 0.0} | arrays))
+        assert message in refusal(f"predict . in.npz out.npz --steps {steps}", capsys)
+    assert not Path("out.npz").exists()
+
+
+def test_names_in_capitals_and_a_lone_array():
+    inputs, expected = prepare(screened())
+    np.save("f.npy", inputs["f"].astype(np.float32))
+    Path("f.npy").rename("F.NPY")
+    for name in "O.NPZ", "O.XDMF", "O.H5":
+        run(["predict", ".", "F.NPY", name])
+    written = {path.name for path in Path().glob("*O.*")}
+    assert written == {"O.NPZ", "O.XDMF", "O.XDMF.h5", "O.H5"}
+    with h5py.File("O.H5") as file:
+        for u in np.load("O.NPZ")["u"], file["u"]:
+            assert u.dtype == np.float32
+            np.testing.assert_allclose(u, expected["u"], atol=1e-5)
+    assert len(frames("O.XDMF")[2]) == 3
+
+
+def test_the_parts_of_a_mixed_input_keep_their_precision():
+    inputs = {name: values.astype(np.float32) for name, values in prepare(diffusion())[0].items()}
+    mixed = inputs.pop("m")
+    parts = {p.name: mixed[:, p.dofs] for p in diffusion().signature.inputs["m"].parts}
+    np.savez("in.npz", **inputs, **parts)
+    run(["predict", ".", "in.npz", "out.npz"])
+    assert np.load("out.npz")["u"].dtype == np.float32
+
+
+def test_files_of_other_kinds_are_refused_with_a_remedy(capsys):
+    prepare(heat())
+    np.save("one.npy", np.zeros(81))
+    Path("table.csv").write_text("old,power\n0,0\n")
+    Path("short.npz").write_bytes(Path("in.npz").read_bytes()[:200])
+    for name, cause in [
+        ("one.npy", "several inputs"),
+        ("table.csv", "only .npz, .npy and .h5"),
+        ("short.npz", "cut short"),
+    ]:
+        message = refusal(f"predict . {name} out.npz", capsys)
+        assert cause in message and "['old', 'power'] with numpy.savez" in message
+
+
+def test_a_full_disk_is_an_error_that_spoils_nothing():
+    """A limit on the size of files stands in for the disk, and is reached at many stages."""
+    prepare(screened(), 40)
+    names = ["out.xdmf", "out.h5", "out.npz"]
+    for name in names:
+        run(["predict", ".", "in.npz", name])
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    program = f"""
+import os, resource
+from fxpils.cli.commands import run
+for name in {names}:
+    size = os.path.getsize(name + ".h5" * name.endswith("xdmf"))
+    for limit in 2000, size // 2, size - 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+        for target in name, "new/folder/" + name:
+            try:
+                run(["predict", ".", "in.npz", target, "--overwrite"])
+            except SystemExit as stop:
+                print(stop.code)
+"""
+    result = subprocess.run([sys.executable, "-B", "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout.split()) == (0, ["1"] * 18), result.stderr
+    assert [line[:19] for line in result.stderr.splitlines()] == ["Error: Cannot write"] * 18
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
 def test_refusals(capsys):
     inputs, _ = prepare(diffusion())
     nodes = diffusion().signature.inputs["f"].parts[0].nodes.points
@@ -138,7 +254,15 @@ def test_a_users_file_is_trained_and_then_trained_further(tmp_path, monkeypatch,
     assert "make_problem()" in refusal("train empty.py", capsys)
 
 
-def test_the_range_warning_is_one_plain_line(capsys):
-    np.savez("in.npz", **(prepare(diffusion())[0] | {"E": 200}))
-    run(["predict", ".", "in.npz", "out.npz"])
-    assert capsys.readouterr().err.startswith("Warning: The input 'E' spans 200 to 200")
+@pytest.mark.parametrize(
+    ("problem", "name", "options"), [(diffusion, "E", ""), (heat, "power", "--steps 2")]
+)
+def test_extrapolation_is_refused_unless_asked_for(capsys, problem, name, options):
+    np.savez("in.npz", **(prepare(problem())[0] | {name: 200}))
+    words = f"predict . in.npz out.npz {options}"
+    message = refusal(words, capsys)
+    assert f"'{name}'" in message and "--extrapolate" in message and "_points" not in message
+    assert not Path("out.npz").exists()
+    run([*words.split(), "--extrapolate"])
+    assert capsys.readouterr().err.startswith(f"Warning: The input '{name}' spans 200 to 200")
+    assert Path("out.npz").exists()

@@ -1,5 +1,6 @@
 """The ``fxpils`` command."""
 
+import io
 import runpy
 import sys
 import warnings
@@ -66,31 +67,41 @@ def _loader(path: str) -> Callable[[], Any]:
 
 
 def predict(
-    operator: Path, inputs: Path, output: Path, /, steps: int | None = None, overwrite: bool = False
+    operator: Path,
+    inputs: Path,
+    output: Path,
+    /,
+    steps: int | None = None,
+    overwrite: bool = False,
+    extrapolate: bool = False,
 ) -> None:
     """Apply an operator to the inputs in a file.
 
     Args:
         operator: A run's folder or an operator's file.
-        inputs: An .npz or HDF5 file with one array for each input.
+        inputs: An .npz or HDF5 file with one array for each input, or an .npy file for just one.
         output: An .npz, .h5 or .xdmf file to write.
         steps: For a time step, the length of the roll-out.
         overwrite: Replace the output if it exists.
+        extrapolate: Predict, with a warning, for inputs unlike those of training.
     """
     from fxpils.cli.prediction import predict_file
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
-        predict_file(operator, inputs, output, steps, overwrite)
+        predict_file(operator, inputs, output, steps, overwrite, extrapolate)
 
 
-def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
+def inspect(
+    file: Path, /, surface: bool = False, curve: bool = False, name: str | None = None
+) -> None:
     """Summarise a mesh, an operator or a saved problem.
 
     Args:
         file: A .msh, .geo or .xdmf file, an .h5 file that fxpils wrote, or a run's folder.
         surface: Accept a surface in space as a mesh.
         curve: Accept a one-dimensional mesh.
+        name: Which mesh to read, of an XDMF file that holds several.
     """
     if not file.exists():
         raise InputError(f"There is no file or folder '{file}'. Check the path.")
@@ -99,7 +110,7 @@ def inspect(file: Path, /, surface: bool = False, curve: bool = False) -> None:
     else:
         from fxpils.fem.meshes import read_mesh
 
-        print(read_mesh(file, surface=surface, curve=curve).summary())
+        print(read_mesh(file, surface=surface, curve=curve, name=name).summary())
 
 
 def _summary(file: Path) -> str:
@@ -116,6 +127,8 @@ def _summary(file: Path) -> str:
 
 def run(args: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if args is None else args)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with reported():
         # A problem's own flags are only known once it is loaded.
         if words[:1] == ["train"] and len(words) > 1 and not words[1].startswith("-"):

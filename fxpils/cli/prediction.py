@@ -12,11 +12,12 @@ from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Layout, Part, nodes_of
 from fxpils.discrete.signature import Signature
-from fxpils.errors import InputError
+from fxpils.errors import InputError, RangeError
 from fxpils.models.files import locate
-from fxpils.models.matching import as_fields, match
+from fxpils.models.matching import as_field, as_fields, match
 from fxpils.models.operator import load
-from fxpils.output.xdmf import write_xdmf
+from fxpils.output import xdmf
+from fxpils.output.hdf5 import new_hdf5
 from fxpils.paths import has_hdf5_suffix, replacing, require_file
 
 Arrays = dict[str, np.ndarray]
@@ -26,17 +27,22 @@ _UNREADABLE = (
 )
 
 
-def predict_file(run: Path, source: Path, target: Path, steps: int | None, overwrite: bool) -> None:
-    if target.suffix not in (".npz", ".xdmf") and not has_hdf5_suffix(target):
+def predict_file(
+    run: Path, source: Path, target: Path, steps: int | None, overwrite: bool, extrapolate: bool
+) -> None:
+    suffix = target.suffix.lower()
+    if suffix not in (".npz", *xdmf.SUFFIXES) and not has_hdf5_suffix(target):
         raise InputError(f"Cannot write '{target}'. Name it .npz, .h5 or .xdmf.")
-    operator, arrays = load(run), _read(source)
+    operator = load(run)
+    signature = operator.signature
+    arrays = _read(source, list(signature.inputs))
     if target.exists():
         if any(target.samefile(p) for p in (source, locate(run))):
             raise InputError(f"'{target}' is read by this command. Write to another file.")
         if not overwrite:
             raise InputError(f"'{target}' exists. Choose another name, or pass --overwrite.")
 
-    signature = operator.signature
+    unplaced = _without_coordinates(arrays, signature)
     inputs = {name: _take(arrays, name, layout) for name, layout in signature.inputs.items()}
     arrays.pop("points", None)
     if arrays:
@@ -44,40 +50,70 @@ def predict_file(run: Path, source: Path, target: Path, steps: int | None, overw
             f"'{source}' also holds {list(arrays)}, which the operator does not read. It takes "
             f"{list(inputs)}, each with optional coordinates in NAME_points."
         )
-    per_step = {n: list(v.swapaxes(0, 1)) for n, v in inputs.items() if steps and v.ndim == 3}
-    first = as_fields(inputs | {n: v[0] for n, v in per_step.items() if v}, signature.inputs)
+    per_step = {} if steps is None else _per_step(inputs, signature, steps)
+    first = as_fields(inputs | {n: v[0] for n, v in per_step.items()}, signature.inputs)
     if not (count := batches.batch_size(first)):
         raise InputError(f"'{source}' holds no samples. Give each input at least one row.")
     memory.require(16 * count * (steps or 1) * signature.size, "The result", "Split the inputs.")
-    if steps is None:
-        solution = operator(first)
-    else:
-        constant = {name: values for name, values in first.items() if name not in per_step}
-        solution = operator.rollout(constant, steps, per_step)
-    write = _write_xdmf if target.suffix == ".xdmf" else _write_arrays
-    write(target, signature, {name: values.numpy() for name, values in solution.items()})
+    try:
+        if steps is None:
+            solution = operator(first, extrapolate=extrapolate)
+        else:
+            constant = {name: values for name, values in first.items() if name not in per_step}
+            solution = operator.rollout(constant, steps, per_step, extrapolate=extrapolate)
+    except RangeError as error:
+        message = str(error).replace("extrapolate=True", "--extrapolate")
+        for name in unplaced:
+            if f"'{name}'" in message:
+                message += f" If its nodes are in another order, add them as '{name}_points'."
+        raise RangeError(message) from None
+    write = _write_xdmf if suffix in xdmf.SUFFIXES else _write_arrays
+    try:
+        write(target, signature, {name: values.numpy() for name, values in solution.items()})
+    except OSError as error:
+        raise InputError(
+            f"Cannot write '{target}': {error.strerror or error}. Check that there is room and "
+            "that you may write there, or choose another place."
+        ) from error
 
 
-def _read(path: Path) -> Arrays:
+def _read(path: Path, names: list[str]) -> Arrays:
     require_file(path)
+    remedy = (
+        f"Save one array of numbers for each of {names} with numpy.savez, or at the top level of "
+        "an .h5 file."
+    )
     try:
         if has_hdf5_suffix(path):
             with h5py.File(path) as file:
                 return _numbers(file, sum(dataset.nbytes for dataset in file.values()))
+        if path.suffix.lower() == ".npy":
+            if len(names) > 1:
+                raise InputError(f"'{path}' is one array, but there are several inputs. {remedy}")
+            array = np.lib.format.open_memmap(path, "r")
+            return _numbers({names[0]: array}, array.nbytes)
+        if not zipfile.is_zipfile(path):
+            cause = "it is cut short, or numpy.savez did not write it"
+            if path.suffix.lower() != ".npz":
+                cause = "only .npz, .npy and .h5 files are read"
+            raise InputError(f"Cannot read '{path}': {cause}. {remedy}")
         with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
             return _numbers(file, sum(member.file_size for member in archive.infolist()))
     except InputError:
         raise
     except _UNREADABLE as error:
-        raise InputError(
-            f"Cannot read '{path}' ({error}). It should be an .npz or HDF5 file with one array "
-            "of numbers for each input, at its top level."
-        ) from error
+        raise InputError(f"Cannot read '{path}' ({error}). {remedy}") from error
 
 
 def _numbers(file: Any, size: int) -> Arrays:
     memory.require(3 * size, "Reading the inputs", "Split them over several files.")
     return {name: batches.as_tensor(file[name][...], name).numpy() for name in file}
+
+
+def _without_coordinates(arrays: Arrays, signature: Signature) -> list[str]:
+    """The parts whose values are taken to be in the stored order."""
+    parts = [part for layout in signature.inputs.values() for part in layout.parts if part.nodes]
+    return [part.name for part in parts if not {"points", f"{part.name}_points"} & arrays.keys()]
 
 
 def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
@@ -89,7 +125,7 @@ def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
     if missing := [part.name for part in layout.parts if part.name not in arrays]:
         raise InputError(f"The file has no array {missing}; it holds {list(arrays)}.")
     pieces = [_take_part(arrays, part) for part in layout.parts]
-    field = np.zeros((*pieces[0].shape[:-1], layout.size))
+    field = np.zeros((*pieces[0].shape[:-1], layout.size), np.result_type(*pieces))
     for part, piece in zip(layout.parts, pieces, strict=True):
         if piece.shape != (*field.shape[:-1], part.dofs.size):
             raise InputError(
@@ -113,6 +149,44 @@ def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
     return values.reshape(-1, *part.dofs.shape)[:, order].reshape(values.shape)
 
 
+def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, list[np.ndarray]]:
+    """Each step's ``(batch, dofs)`` values of the inputs that change during a roll-out."""
+    if not signature.feedback:
+        raise InputError("This operator is no time step. Leave out --steps.")
+    if steps < 1:
+        raise InputError(f"--steps is {steps}. Ask for at least one.")
+    series, fixed = {}, {}
+    for name, values in inputs.items():
+        layout = signature.inputs[name]
+        if values.ndim == 2 and layout.size == 1 < values.shape[1]:
+            values = values[..., None]
+        if values.ndim != 3:
+            fixed[name] = as_field(values, layout, name).numpy()
+        elif name in signature.feedback:
+            raise InputError(f"'{name}' is the initial state. Shape it (samples, {layout.size}).")
+        elif values.shape[1] not in (1, steps):
+            raise InputError(
+                f"'{name}' has values for {values.shape[1]} steps, but --steps is {steps}. Make "
+                "them agree."
+            )
+        else:
+            series[name] = values.repeat(steps // values.shape[1], axis=1)
+
+    # As many rows as steps may be samples or a series. Only the other inputs can tell.
+    unclear = [n for n, v in fixed.items() if len(v) == steps > 1 and n not in signature.feedback]
+    samples = {len(v) for n, v in (fixed | series).items() if n not in unclear} - {1}
+    if unclear and not samples:
+        size = signature.inputs[unclear[0]].size
+        raise InputError(
+            f"The {steps} rows of '{unclear[0]}' could be steps or samples. Shape it "
+            f"(1, {steps}, {size}) for one value a step, or ({steps}, 1, {size}) for {steps} "
+            "roll-outs that each keep their value."
+        )
+    if steps not in samples:
+        series |= {name: fixed[name][None] for name in unclear}
+    return {name: list(values.swapaxes(0, 1)) for name, values in series.items()}
+
+
 def _write_xdmf(path: Path, signature: Signature, solution: Arrays) -> None:
     """The frames are the samples, or the steps of roll-outs, each of which is then a field."""
     fields, times = {}, None
@@ -124,7 +198,7 @@ def _write_xdmf(path: Path, signature: Signature, solution: Arrays) -> None:
         times = np.arange(1, values.shape[1] + 1)
         for index, frames in enumerate(values):
             fields[name if len(values) == 1 else f"{name} ({index})"] = (layout, frames)
-    write_xdmf(path, signature.mesh, fields, times)
+    xdmf.write_xdmf(path, signature.mesh, fields, times)
 
 
 def _write_arrays(path: Path, signature: Signature, solution: Arrays) -> None:
@@ -135,8 +209,9 @@ def _write_arrays(path: Path, signature: Signature, solution: Arrays) -> None:
             if part.name != name:
                 arrays[part.name] = solution[name][..., part.dofs.ravel()]
     with replacing(path) as temporary:
-        if path.suffix == ".npz":
-            np.savez(temporary, **arrays)  # type: ignore[arg-type]
-        else:
-            with h5py.File(temporary, "w") as file:
+        if has_hdf5_suffix(path):
+            with new_hdf5(temporary) as file:
                 file.update(arrays)
+        else:
+            with temporary.open("wb") as stream:  # Given a name, NumPy would add .npz to .NPZ.
+                np.savez(stream, **arrays)  # type: ignore[arg-type]
