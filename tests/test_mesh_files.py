@@ -1,5 +1,6 @@
 """Reading mesh files. Those in meshes/ are a unit square less an octagon of radius 0.2."""
 
+import io
 from pathlib import Path
 
 import meshio
@@ -11,6 +12,7 @@ from hypothesis.extra.numpy import arrays
 from mesh_tools import SQUARE, total, written
 from pytest import approx
 
+from fxpils.cli.commands import run
 from fxpils.errors import InputError
 from fxpils.fem.meshes import read_mesh
 from fxpils.fem.meshes.raw import find_rows
@@ -38,6 +40,20 @@ def test_msh_from_a_text_editor(tmp_path, newline):
     path = tmp_path / "Maillage é.MSH"
     path.write_text((FILES / "v41.msh").read_text(), encoding="utf-8-sig", newline=newline)
     assert total(read_mesh(path), "hole") == approx(HOLE)
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_geo_from_a_text_editor(tmp_path, newline):
+    text = f'{SQUARE}Physical Curve("côté") = 1; // One side\nPhysical Curve("côté") += 2;'
+    (tmp_path / "a.geo").write_text(text, encoding="utf-8-sig", newline=newline)
+    assert total(read_mesh(tmp_path / "a.geo"), "côté") == approx(2)
+
+
+def test_inspect_on_a_terminal_that_knows_only_ascii(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    run(["inspect", str(FILES / "v41.msh")])
+    terminal.seek(0)
+    assert "within [0, 1] \\xd7 [0, 1]" in terminal.read()
 
 
 def test_cells_and_facets_may_share_a_name():
@@ -94,6 +110,7 @@ def test_refusals(name, options, message):
         ("lfs.msh", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("short.msh", (FILES / "v41.msh").read_text()[:-99], "cut short"),
         ("typo.geo", "Pointt(1) = {0, 0, 0};\n", "typo.geo.*line 1"),
+        ("pasted.geo", SQUARE + "Physical Curve(1) = {\N{MINUS SIGN}1};", "line 6.*minus signs"),
         ("exit.geo", SQUARE + "Exit;\n", "Exit"),
         ("fine.geo", SQUARE + "Mesh.MeshSizeMax = 1e-5;\n", r"2e\+10 cells.*50,000,000"),
         ("text.xdmf", "not XML", "not an XDMF mesh"),

@@ -10,6 +10,8 @@ from basix import CellType
 
 from fxpils.errors import InputError
 
+MAX_ID = np.iinfo(np.int32).max  # of a subdomain in DOLFINx
+
 
 class Group(NamedTuple):
     """A physical group. Groups of different dimensions may share a number or a name."""

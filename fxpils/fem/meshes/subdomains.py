@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import count
 
 import numpy as np
 import ufl
@@ -9,7 +10,7 @@ from dolfinx import fem
 from dolfinx.mesh import Mesh, exterior_facet_indices
 
 from fxpils.errors import InputError
-from fxpils.fem.meshes.raw import Group
+from fxpils.fem.meshes.raw import MAX_ID, Group
 
 
 class Subdomains:
@@ -30,10 +31,11 @@ class Subdomains:
         self._data: list[tuple[int, np.ndarray]] = []
         self._ids: dict[frozenset[Group], int] = {}
         # A group's id is its number, so that `ds(1)` means what it does in any FEniCSx script.
-        uses = Counter(group.number for group in groups)
-        self._last_id = max([0, *uses])
+        self._uses = uses = Counter(group.number for group in groups)
+        # Other ids follow those numbers that leave room for them.
+        self._last_id = max([0, *(number for number in uses if number < MAX_ID // 2)])
         for group in groups:
-            if uses[group.number] == 1 and group.number >= 0:
+            if uses[group.number] == 1 and 0 <= group.number <= MAX_ID:
                 self._add(frozenset([group]), group.number)
 
     def measure(self, groups: set[Group]) -> ufl.Measure:
@@ -44,7 +46,7 @@ class Subdomains:
                 raise InputError(f"Group {group} lies {where}. Integrate over it with {other}.")
         union = frozenset(groups)
         if union and union not in self._ids:
-            self._last_id += 1
+            self._last_id = next(i for i in count(self._last_id + 1) if i not in self._uses)
             self._add(union, self._last_id)
         subdomain_id = self._ids.get(union, "everywhere")
         return ufl.Measure(self._type, self._mesh, subdomain_id, subdomain_data=self._data)
