@@ -62,7 +62,16 @@ def test_a_folder_named_like_a_network_is_not_taken_for_the_model():
     assert first == second != further
 
 
-def test_failed_operator_is_reported_without_an_error_status(capsys):
+def test_failure_on_the_default_budget_is_saved_and_ends_in_an_error(capsys, monkeypatch):
+    monkeypatch.setattr("fxpils.training.run.DEFAULT_STEPS", 1)
+    status, text = failure(tiny.diffusion, ["--test-samples", "4", "--out", "run"], capsys)
+    assert status == 1 and "still falling" in text and "saved in 'run'" in text
+    with pytest.warns(match="Training failed"):
+        assert fx.load("run").metrics["failed"]
+    assert failure(tiny.diffusion, ["--test-samples=0", "--out=run", "--resume"], capsys)[0] == 1
+
+
+def test_failure_on_a_given_budget_is_reported_without_an_error_status(capsys):
     operator = fx.main(tiny.diffusion, ["--steps", "1", "--test-samples", "4"])
     assert operator.metrics["failed"] and "Training failed" in capsys.readouterr().out
 

@@ -2,6 +2,7 @@
 
 import resource
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -93,6 +94,58 @@ def test_different_problem_or_settings_are_refused(problem, tmp_path):
         with pytest.raises(fx.InputError, match=f"different problem.*{words}"):
             train(other, tmp_path, resume=True, **options)
     assert contents(tmp_path) == before
+
+
+class Squares(torch.nn.Module):
+    def __init__(self, problem, power):
+        super().__init__()
+        self.per_sample = lambda *fields: (problem.residual(*fields)["u"].abs() ** power).sum(dim=1)
+
+
+GAOT = {"side": 2, "channels": 2, "width": 4, "depth": 2, "heads": 1}
+
+
+@pytest.mark.parametrize(
+    ("option", "make", "values", "words"),
+    [
+        ("model", lambda p, x: fx.FNO(p, modes=2, width=2, padding=x), (0, 2), "padding was 0"),
+        ("model", lambda p, x: fx.GAOT(p, **GAOT, radii=x), ((1.0,), (1.5,)), "radii was"),
+        ("loss", lambda p, x: fx.PreconditionedLoss(p, norm=x), ("mass", "dual"), "norm was mass"),
+        ("loss", Squares, (2, 4), "loss has other values"),
+    ],
+)
+def test_another_network_or_loss_is_refused(problem, tmp_path, option, make, values, words):
+    first, second = values
+    stop(problem, tmp_path, 2, **{option: make(problem, first)})
+    with pytest.raises(fx.InputError, match=words):
+        train(problem, tmp_path, resume=True, **{option: make(problem, second)})
+    train(problem, tmp_path, resume=True, **{option: make(problem, first)})
+    assert not any(name in (tmp_path / "checkpoint.h5").read_bytes() for name in CLASS_NAMES)
+
+
+CLASS_NAMES = (b"LatticeNet", b"PreconditionedLoss", b"Squares", b"Scale")
+
+
+def test_a_setting_that_a_checkpoint_lacks_had_its_default(problem, tmp_path):
+    stop(problem, tmp_path, 2)
+    content = CHECKPOINT.read(tmp_path / "checkpoint.h5")
+    del content["settings"]["schedule"]
+    CHECKPOINT.write(tmp_path / "checkpoint.h5", content)
+    with pytest.raises(fx.InputError, match="schedule was linear, not cosine"):
+        train(problem, tmp_path, resume=True, schedule="cosine")
+    assert_identical(train(problem, tmp_path, resume=True), train(problem, None))
+
+
+def test_weights_resume_with_the_scales_that_they_were_trained_with(tmp_path, monkeypatch):
+    problem = tiny.diffusion()
+    inputs = problem.sample(2, seed=0)
+    expected = train(problem, tmp_path)(inputs)
+    (tmp_path / "operator.h5").unlink()
+    other = {
+        n: replace(s, scale=3 * s.scale, offset=s.offset + 1) for n, s in problem.scales.items()
+    }
+    monkeypatch.setattr(fx.Problem, "scales", other)
+    torch.testing.assert_close(train(problem, tmp_path, resume=True)(inputs), expected)
 
 
 def test_damaged_checkpoint_is_refused(problem, tmp_path):

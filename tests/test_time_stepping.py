@@ -35,6 +35,25 @@ def test_a_trained_roll_out_follows_the_trajectory(square):
     assert len(operator.metrics["error_by_step"]["u"]) == 4
 
 
+def test_endless_work_is_refused_at_once(square):
+    s = square()
+    with pytest.raises(fx.InputError, match=r"horizon is 1,000,000.*limit is 100,000"):
+        heat(s, horizon=10**6)
+    problem = heat(s, horizon=20_000)
+    with pytest.raises(fx.InputError, match="trajectory is 1,000,000,000"):
+        problem.trajectory(problem.sample(1), 10**9)
+    with pytest.raises(fx.InputError, match="memory"):
+        problem.sample(10**13)
+
+
+def test_the_set_up_says_that_it_rolls_out_before_it_does(square, capsys, monkeypatch):
+    problem = heat(square(), horizon=5000)
+    monkeypatch.setattr(problem.newton, "solve", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fx.train(problem)
+    assert "roll-outs of 5,000 time steps" in capsys.readouterr().out
+
+
 def test_mistaken_feedback_is_refused(square):
     s = square()
     with pytest.raises(fx.InputError, match="one of the inputs"):

@@ -13,7 +13,10 @@ from torch import nn
 
 import fxpils as fx
 from fxpils.discrete import batches
+from fxpils.preconditioners.individual import IndividualMetric
+from fxpils.preconditioners.metric import solution_norm
 from fxpils.ranks import Ranks
+from fxpils.training.loop import Trainer
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
 
@@ -114,16 +117,16 @@ def test_errors_match_dolfinx_integrals(problem):
 def test_operator_no_better_than_the_mean_is_a_failure(problem, capsys):
     with pytest.warns(UserWarning, match="barely beats the mean"):
         operator = train(problem, steps=1, test_samples=8, quiet=False)
-    assert operator.metrics["failed"] and "Training failed" in capsys.readouterr().out
+    assert operator.metrics["failed"] and "still falling" in capsys.readouterr().out
 
 
-def test_metrics_stay_strict_json_when_predictions_are_not_finite(problem, tmp_path, monkeypatch):
-    monkeypatch.setattr("fxpils.training.folder.RunFolder.save_example", lambda *_: None)
+def test_metrics_stay_strict_json_when_predictions_are_not_finite(problem, tmp_path):
     model = Dense()
     model.register_forward_hook(lambda m, _, y: None if m.training else {"u": y["u"] * math.nan})
     train(problem, model, test_samples=2, out=tmp_path)
     metrics = strict_json(tmp_path / "metrics.json")
     assert metrics["test_error"]["u"] is None and metrics["failed"]
+    assert "NaN or infinite for 2 of 2" in metrics["warning"]
 
 
 @pytest.mark.parametrize("failing", [[9], [2, 3, 11], range(12)])
@@ -209,6 +212,68 @@ def test_bad_steps_are_survived(problem, fault, skipped, returns):
     assert metrics["test_error"]["u"] < 0.05
 
 
+def test_a_bad_last_batch_costs_only_its_step(problem):
+    before = []
+
+    def fault(model, step, u):
+        before.append(model.linear.weight.detach().clone())
+        return spoil_batch(model, step, u)
+
+    operator = train(problem, Dense(fault=fault), steps=70)
+    assert operator.metrics["skipped_steps"] == 1
+    assert torch.equal(operator.model.linear.weight, before[69])
+
+
+def test_weights_that_the_last_steps_spoil_are_not_kept(problem):
+    metrics = train(problem, Dense(fault=spoil_weights), steps=71, rate=0.1, test_samples=8).metrics
+    assert metrics["test_error"]["u"] < 0.5
+
+
+def test_a_singular_sample_is_left_out_of_its_step(square):
+    s = square()
+    rows = fx.Sampled(s.c, lambda count, rng: rng.uniform(1, 2, count) * (rng.random(count) > cut))
+    cut, inputs = 0, {"f": fx.SineSeries(s.f, modes=2), "c": rows}
+    problem = fx.Problem((s.c * s.laplace - s.f * s.v) * ufl.dx, s.u, [s.wall], inputs)
+    loss, zero = fx.PreconditionedLoss(problem), {"u": torch.zeros(1, 49)}
+    norm = solution_norm(problem.signature, problem.scales)
+    loss.metric = IndividualMetric(lambda sample: problem.linearize(zero, sample), norm, 100)
+    cut = 0.3
+    operator = train(problem, loss=loss, steps=60, rate=0.1)
+    assert operator.metrics["skipped_samples"] > 60 and operator.metrics["skipped_steps"] == 0
+    cut = 0
+    sample = problem.sample(8, seed=0)
+    exact = problem.solve(sample)["u"]
+    assert (operator(sample)["u"] - exact).norm() < 0.4 * exact.norm()
+
+
+class Weighted(nn.Module):
+    """A user's loss with a buffer, which a refresh rescales."""
+
+    def __init__(self, problem):
+        super().__init__()
+        self.residual = problem.residual
+        self.register_buffer("weights", torch.ones(49))
+
+    def per_sample(self, solution, inputs):
+        return (self.weights * self.residual(solution, inputs)["u"]).square().sum(dim=1)
+
+    def refresh(self, solution, inputs):
+        self.weights *= 1024
+
+
+def test_the_loss_stays_relative_to_a_constants_when_a_refresh_changes_its_norm():
+    problem = tiny.diffusion(nonlinear=True)
+    loss = Weighted(problem)
+    metrics = train(problem, loss=loss, steps=60, rate=1e-9).metrics
+    assert loss.weights[0] > 1 and 0.3 < metrics["final_loss"] < 3
+
+
+def test_a_loss_with_a_buffer_is_calibrated_and_then_joins_the_network_on_its_device(problem):
+    operator = fx.Operator(Dense().to("meta"), problem.signature, problem.scales)
+    trainer = Trainer(problem, operator, Weighted(problem), Settings(steps=1))
+    assert trainer.loss.weights.is_meta
+
+
 @pytest.mark.parametrize("steps", [10, 1000])
 def test_lasting_divergence_fails(problem, tmp_path, steps):
     with pytest.raises(fx.TrainingError, match=r"diverged.*Lower the learning rate"):
@@ -226,6 +291,8 @@ def test_lasting_divergence_fails(problem, tmp_path, steps):
         ({"device": "cuda:99"}, "no device"),
         ({"resume": True}, "without a folder"),
         ({"training_samples": 10**13}, "memory"),
+        ({"batch": 10**13}, "memory"),
+        ({"test_samples": 10**13}, "limit is 1,000,000"),
     ],
 )
 def test_wrong_options_are_refused(problem, options, words):

@@ -70,7 +70,9 @@ def main(
 
         options = {f.name: getattr(flags, f.name) for f in dataclasses.fields(Settings)}
         stem = name or _file_stem(make_problem)
-        options["out"] = flags.out or world().on_first(lambda: _default_folder(stem, flags))
+        # Even a rank with a folder of its own takes part, lest the others wait for it.
+        usual = world().on_first(lambda: flags.out or _default_folder(stem, flags))
+        options["out"] = flags.out or usual
         model, options["loss"] = baselines.select(
             flags.loss,
             problem,

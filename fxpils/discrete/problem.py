@@ -4,16 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, unique
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.form import BatchedForm
 from fxpils.discrete.references import References
-from fxpils.discrete.samplers import Sampler
+from fxpils.discrete.samplers import WORKSPACE, RowSampler, RowSelection, Sampler
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
@@ -23,6 +25,18 @@ TEST_BATCH = 8
 MOST_TEST_SAMPLES = 256
 # Over all samples, of up to that many time steps. Solving for them takes a few minutes.
 TESTED_DOFS, TESTED_STEPS = 8_000_000, 10
+LONGEST_ROLL_OUT = 100_000
+LARGEST_TEST = 1_000_000
+FEWEST_ROWS = 5
+"""An input with fewer distinct rows is a list of cases, such as materials, and no data set."""
+
+
+def check_roll_out(steps: int, what: str) -> None:
+    if steps > LONGEST_ROLL_OUT:
+        raise InputError(
+            f"{what} is {steps:,} time steps, each a finite-element solve; the limit is "
+            f"{LONGEST_ROLL_OUT:,}. Use fewer and longer time steps."
+        )
 
 
 def batches_of_test(count: int) -> list[tuple[int, int]]:
@@ -70,9 +84,31 @@ class DiscreteProblem:
     samplers: dict[str, Sampler]
     horizon: int
 
+    def __post_init__(self) -> None:
+        check_roll_out(self.horizon, "The horizon")
+
     def sample(self, count: int, rng: np.random.Generator) -> Fields:
-        """Input fields in float64."""
-        return {name: sampler.draw(count, rng) for name, sampler in self.samplers.items()}
+        """Input fields in float64, from all rows of an array."""
+        return _draw(self.samplers, count, rng)
+
+    @cached_property
+    def splits(self) -> dict[str, tuple[RowSelection, RowSelection]]:
+        """The training and test rows of each input that has rows to hold out.
+
+        A list of cases is trained on in full, as long as another input makes each sample new.
+        """
+        arrays = {name: s for name, s in self.samplers.items() if isinstance(s, RowSampler)}
+        cases = [name for name, array in arrays.items() if array.distinct < FEWEST_ROWS]
+        fewest = FEWEST_ROWS if len(cases) < len(self.samplers) else 2
+        return {name: array.split() for name, array in arrays.items() if array.distinct >= fewest}
+
+    @property
+    def training_samplers(self) -> dict[str, Sampler]:
+        return self.samplers | {name: training for name, (training, _) in self.splits.items()}
+
+    def training_inputs(self, count: int, rng: np.random.Generator) -> Fields:
+        """Samples without the rows that are held out for the test."""
+        return _draw(self.training_samplers, count, rng)
 
     def survey(self, rng: np.random.Generator) -> Fields:
         """Enough samples to take statistics from, fewer on a large mesh."""
@@ -94,7 +130,8 @@ class DiscreteProblem:
 
     def test_inputs(self, index: int, count: int) -> Fields:
         """The first ``count`` samples of a batch of the test stream, which no seed changes."""
-        inputs = self.sample(TEST_BATCH, Stream.TEST.generator(0, index))
+        samplers = self.samplers | {name: test for name, (_, test) in self.splits.items()}
+        inputs = _draw(samplers, TEST_BATCH, Stream.TEST.generator(0, index))
         return batches.select(inputs, slice(count))
 
     def residual(self, solution: Fields, inputs: Fields) -> Fields:
@@ -102,6 +139,10 @@ class DiscreteProblem:
         fields = inputs | self.signature.impose(solution, inputs)
         constraints = self.signature.constraints
         return {name: constraints[name].zero(form(fields)) for name, form in self.forms.items()}
+
+
+def _draw(samplers: dict[str, Sampler], count: int, rng: np.random.Generator) -> Fields:
+    return {name: sampler.draw(count, rng) for name, sampler in samplers.items()}
 
 
 class BaseProblem(ABC):
@@ -142,10 +183,14 @@ class BaseProblem(ABC):
                 f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
                 "problem with feedback=."
             )
-        solutions = []
-        for _ in range(steps):
-            solutions.append(self.solve(inputs))
+        check_roll_out(steps, "The trajectory")
+        solutions = [self.solve(inputs)]
+        if steps > 1:
+            size = (steps - 1) * sum(values.nbytes for values in solutions[0].values())
+            memory.require(size, f"A trajectory of {steps:,} steps", "Take fewer steps.")
+        while len(solutions) < steps:
             inputs = self.signature.advance(solutions[-1], inputs)
+            solutions.append(self.solve(inputs))
         return solutions
 
     def references(self, index: int, count: int) -> References:
@@ -173,6 +218,11 @@ class BaseProblem(ABC):
 
     def test_size(self, wanted: int | None) -> int:
         """The number of test samples. A large mesh, where each is a dear solve, has fewer."""
+        if wanted and wanted > LARGEST_TEST:
+            raise InputError(
+                f"test_samples is {wanted:,}, each a finite-element solve; the limit is "
+                f"{LARGEST_TEST:,}. A few hundred are enough to measure the error."
+            )
         each = self.signature.size * max(1, self.discrete.horizon / TESTED_STEPS)
         affordable = int(TESTED_DOFS / each) // TEST_BATCH * TEST_BATCH
         return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable)) if wanted is None else wanted
@@ -193,6 +243,8 @@ class BaseProblem(ABC):
         self.check_unchanged()
         if n < 1:
             raise InputError(f"Cannot draw {n} samples; ask for at least one.")
+        if (numbers := n * self.signature.input_size) > WORKSPACE:
+            memory.require(12 * numbers, f"Drawing {n:,} samples", "Draw fewer at a time.")
         inputs = self.discrete.sample(n, Stream.USER.generator(seed))
         return {k: v.to(dtype or torch.get_default_dtype()).contiguous() for k, v in inputs.items()}
 

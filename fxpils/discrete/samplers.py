@@ -1,5 +1,6 @@
 """Input distributions as plain data, which draw values without FEniCSx."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from fxpils.errors import InputError
 MAX_LATTICE_POINTS = 2**22
 WORKSPACE = 2**24
 """The most numbers in a temporary array; larger jobs go in pieces."""
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 256
+"""The part of an array's distinct rows that is kept for the test, and its limit."""
 
 
 class Sampler(ABC):
@@ -186,6 +189,46 @@ class RowSampler(Sampler):
 
     def draw(self, count: int, rng: np.random.Generator) -> Tensor:
         return torch.from_numpy(self.rows[rng.integers(len(self.rows), size=count)])
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return row_keys(self.rows)
+
+    @property
+    def distinct(self) -> int:
+        return len(set(self.keys))
+
+    def split(self) -> tuple["RowSelection", "RowSelection"]:
+        """The rows to train on, and those to test on.
+
+        A row's values decide its side, so its copies go with it and the order does not matter.
+        """
+        count = min(math.ceil(HELD_OUT_SHARE * self.distinct), MOST_HELD_OUT)
+        held_out = self.keys < np.unique(self.keys)[count]
+        training, test = (RowSelection(self, np.flatnonzero(m)) for m in (~held_out, held_out))
+        return training, test
+
+
+@dataclass(eq=False)
+class RowSelection(Sampler):
+    """Some of the rows of another sampler."""
+
+    source: RowSampler
+    positions: np.ndarray
+
+    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
+        return torch.from_numpy(self.source.rows[rng.choice(self.positions, count)])
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.source.keys[self.positions]
+
+
+def row_keys(rows: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each row's values."""
+    # Adding zero turns -0.0 into 0.0.
+    digests = (hashlib.blake2b((row + 0.0).tobytes(), digest_size=8).digest() for row in rows)
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 @dataclass(eq=False)

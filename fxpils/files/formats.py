@@ -29,4 +29,11 @@ OPERATOR = Format("fxpils operator", 2, FIELDS, {1: version1.operator})
 """``network`` (a built-in one's name, or null), its ``settings`` and ``weights``, the
 ``signature``, each part's ``scales``, and the ``metrics``."""
 
-CHECKPOINT = Format("fxpils checkpoint", 1)
+CHECKPOINT = Format("fxpils checkpoint", 2, (SCALE,), {1: version1.checkpoint})
+"""``settings`` that decide the steps; ``facts`` about the problem, network and loss, of which
+those that a file lacks go unchecked; ``probes`` of the problem, at states of the ``scales`` that
+the weights belong to (null if not known); and the ``state``: ``weights``, the optimiser's
+``moments``, the ``recovery``'s copy of both and its counters, the ``roll-outs`` under way, the
+``refreshes`` to come, where the loss was ``linearized at``, the ``losses``, ``seconds`` and
+``skipped samples`` so far, the keys of the values ``drawn`` from users' functions, the checksums
+of the rows ``held out`` (null if not known), and a test's ``failure`` with its step."""

@@ -84,4 +84,22 @@ def problem(content: Entry) -> dict[str, Any]:
 
 
 def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
-    return content
+    settings = dict(content["identity"])
+    names = ("the size of each field", "feedback", "horizon", "the saved preconditioner")
+    facts = {name: settings.pop(name) for name in names}
+    facts["the network's size"] = settings.pop("the network").rpartition("(")[2].rstrip(")")
+    for name, words in {
+        "loss": "auto preconditioned euclidean weighted plain supervised",
+        "preconditioner": "auto gamg hypre gmg lu none",
+    }.items():
+        # An object stood there as the name of its class, and PETSc's options as text.
+        if settings[name].isidentifier() and settings[name] not in words.split():
+            settings[name] = "your own"
+    added = {"skipped samples": 0, "drawn": {}, "held out": None, "failure": (None, 0)}
+    return {
+        "settings": settings,
+        "facts": facts,
+        "probes": {"problem": content["probes"]},
+        "scales": None,
+        "state": content["state"] | added,
+    }

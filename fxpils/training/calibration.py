@@ -10,22 +10,33 @@ from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
 
 
+def device_of(loss: torch.nn.Module) -> torch.device:
+    """Where a loss needs its arguments. One without tensors of its own takes them anywhere."""
+    tensors = [*loss.parameters(), *loss.buffers()]
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
 @torch.no_grad()
 def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[float, torch.dtype]:
     """The loss of a constant prediction, and float32 unless its rounding shows in that loss.
 
     It does for a field that varies little about a large value, and for extreme units.
     """
-    inputs = problem.discrete.sample(4, Stream.CALIBRATION.generator())
+    inputs = problem.discrete.training_inputs(4, Stream.CALIBRATION.generator())
+    inputs = batches.convert(inputs, device_of(loss))
     constant = operator.offsets(inputs)
     exact = loss.per_sample(constant, inputs)
     rounded = loss.per_sample(*(batches.convert(f, torch.float32) for f in (constant, inputs)))
-    if not exact.isfinite().all():
-        raise TrainingError(
-            "The residual is NaN or infinite for a constant solution. The form has to be finite "
-            "for an untrained network's predictions too, so guard each division, root and "
-            "logarithm: ufl.ln(ufl.max_value(J, 0.01)), say."
-        )
+    if not (finite := exact.isfinite()).all():
+        # With a finite residual, it is the sample's Jacobian that is singular.
+        residual = problem.signature.stack(problem.discrete.residual(constant, inputs))
+        if not (finite.any() and residual.isfinite().all()):
+            raise TrainingError(
+                "The residual is NaN or infinite for a constant solution. The form has to be "
+                "finite for an untrained network's predictions too, so guard each division, root "
+                "and logarithm: ufl.ln(ufl.max_value(J, 0.01)), say."
+            )
+        exact, rounded = exact[finite], rounded[finite]
     unit = float(exact.mean()) or 1.0
     offsets = [abs(s.offset / s.scale).max() for s in operator.scales.values() if not s.logarithmic]
     single = (

@@ -1,18 +1,20 @@
-"""Checkpoints, and the check that one belongs to the run that resumes it."""
+"""Checkpoints, and the check that one belongs to the run that resumes it.
+
+``files.formats.CHECKPOINT`` lists a checkpoint's keys.
+"""
 
 import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from fxpils.discrete.problem import Stream
-from fxpils.discrete.scales import Scaling
 from fxpils.errors import InputError
 from fxpils.files.formats import CHECKPOINT
-from fxpils.saved import SavedProblem
+from fxpils.models import files
+from fxpils.models.operator import Operator
+from fxpils.ranks import Ranks
+from fxpils.training.fingerprint import Run, changed_facts, changed_probes, setting_facts
 from fxpils.training.loop import Trainer
+from fxpils.training.settings import Settings
 from fxpils.training.stopping import TrainingWarning
 
 # The settings that may change when a run is resumed.
@@ -26,25 +28,36 @@ INCIDENTAL = {
     "test_samples",
     "quiet",
 }
+EARLIER_SETTINGS = setting_facts(Settings(), INCIDENTAL)
+"""How runs went before each setting existed. Override one here if its default does otherwise."""
 
 
 class Checkpoints:
-    """Saves and restores a trainer. All ranks call each method."""
+    """Saves and restores a run. All ranks call each method."""
 
-    def __init__(self, trainer: Trainer, path: Path) -> None:
-        self._trainer, self._path, self._saved_at = trainer, path, 0.0
-        self._identity, self._probes = _identity(trainer), _probes(trainer)
+    def __init__(self, path: Path, run: Run, operator: Operator, ranks: Ranks) -> None:
+        """Read the checkpoint at ``path`` if the run resumes; ``operator`` is a new run's."""
+        self._path, self._run, self._saved_at = path, run, 0.0
+        self._settings, self._facts = setting_facts(run.settings, INCIDENTAL), run.facts()
+        self._content = ranks.on_first(lambda: self._read(operator))
+        self.operator = _restored(operator, self._content) if self._content else operator
+        self._probes = run.probes(self.operator.scales)
 
-    @property
-    def due(self) -> bool:
-        return self._trainer.seconds - self._saved_at >= self._trainer.settings.checkpoint_seconds
+    def is_due(self, trainer: Trainer) -> bool:
+        return trainer.seconds - self._saved_at >= trainer.settings.checkpoint_seconds
 
-    def save(self) -> None:
+    def save(self, trainer: Trainer) -> None:
         """A failure leaves the last checkpoint in place, and is no reason to stop training."""
-        state, self._saved_at = self._trainer.state(), self._trainer.seconds
-        if self._trainer.ranks.rank > 0:
+        state, self._saved_at = trainer.state(), trainer.seconds
+        if trainer.ranks.rank > 0:
             return
-        content = {"identity": self._identity, "probes": self._probes, "state": state}
+        content = {
+            "settings": self._settings,
+            "facts": self._facts,
+            "probes": self._probes,
+            "scales": trainer.operator.scales,
+            "state": state,
+        }
         try:
             CHECKPOINT.write(self._path, content)
         except OSError as error:
@@ -55,69 +68,48 @@ class Checkpoints:
                 stacklevel=1,
             )
 
-    def resume(self) -> bool:
+    def resume(self, trainer: Trainer) -> bool:
         """Whether there was a checkpoint to load."""
-        state = self._trainer.ranks.on_first(self._read)
-        if state:
-            self._trainer.load(state)
-            self._saved_at = self._trainer.seconds
-        return bool(state)
+        content, self._content = self._content, None
+        if content is None:
+            return False
+        trainer.load(content["state"])
+        self._saved_at, metrics = trainer.seconds, content["metrics"]
+        if metrics.get("steps") == len(trainer.losses):
+            trainer.operator.metrics = metrics
+            if metrics.get("failed") and not trainer.history.failure:
+                trainer.history.note_test(metrics["warning"], len(trainer.losses))
+        return True
 
-    def _read(self) -> dict[str, Any] | None:
-        if not self._path.exists():
+    def _read(self, operator: Operator) -> dict[str, Any] | None:
+        """The file's content, with the ``metrics`` of the operator that was saved beside it."""
+        if not (self._run.settings.resume and self._path.exists()):
             return None
         content = CHECKPOINT.read(self._path)
-        old = content["identity"]
-        changes = [
-            f"{name} was {old.get(name)}, not {value}"
-            for name, value in self._identity.items()
-            if old.get(name) != value
-        ]
-        if not changes and not _agree(content["probes"], self._probes):
-            changes = ["the mesh, form, boundary values or distributions differ"]
+        old = EARLIER_SETTINGS | content["settings"] | content["facts"]
+        changed = changed_facts(old, self._settings | self._facts)
+        self._refuse([f"{name} was {before}, not {now}" for name, before, now in changed])
+        beside = self._operator_beside()
+        content["scales"] = content["scales"] or beside.get("scales") or operator.scales
+        if content["scales"].keys() != operator.scales.keys():
+            self._refuse([f"the parts were {[*content['scales']]}, not {[*operator.scales]}"])
+        self._refuse(changed_probes(content["probes"], self._run.probes(content["scales"])))
+        return content | {"metrics": beside.get("metrics", {})}
+
+    def _operator_beside(self) -> dict[str, Any]:
+        try:
+            return files.read(self._path.parent)
+        except InputError:  # The run was killed before it saved one.
+            return {}
+
+    def _refuse(self, changes: list[str]) -> None:
         if changes:
             raise InputError(
                 f"'{self._path}' is of a different problem or run: {'; '.join(changes)}. Resume "
                 "with the same script and flags, or start anew in another folder."
             )
-        return content["state"]
 
 
-def _identity(trainer: Trainer) -> dict[str, Any]:
-    signature, model = trainer.problem.signature, trainer.operator.model
-    layouts = signature.inputs | signature.unknowns
-    sizes = [parameter.numel() for parameter in model.parameters()]
-    saved = trainer.problem if isinstance(trainer.problem, SavedProblem) else None
-    return {k: v for k, v in trainer.settings.as_data().items() if k not in INCIDENTAL} | {
-        "the size of each field": {name: layout.size for name, layout in layouts.items()},
-        "feedback": signature.feedback,
-        "horizon": trainer.problem.discrete.horizon,
-        "the saved preconditioner": saved and (saved.metric.description, saved.frozen_at),
-        "the network": f"{type(model).__name__} ({sum(sizes)} weights in {len(sizes)} tensors)",
-    }
-
-
-@torch.no_grad()
-def _probes(trainer: Trainer) -> np.ndarray:
-    """The norm and a random projection of the mesh, some samples and their residuals.
-
-    Unlike a hash, these see into a user's callables and survive another machine's rounding.
-    """
-    discrete, operator = trainer.problem.discrete, trainer.operator
-    signature, rng = discrete.signature, Stream.FINGERPRINT.generator()
-    inputs = discrete.sample(4, rng)
-    rough = {
-        name: Scaling(layout, operator.scales).restore(
-            torch.from_numpy(rng.uniform(-0.1, 0.1, (4, layout.size)))
-        )
-        for name, layout in signature.unknowns.items()
-    }
-    arrays = [signature.mesh.points, *(values.numpy() for values in inputs.values())]
-    for state in (operator.offsets(inputs), rough):
-        arrays += [values.numpy() for values in discrete.residual(state, inputs).values()]
-    vectors = [np.nan_to_num(array.ravel(), posinf=0, neginf=0) for array in arrays]
-    return np.array([(np.linalg.norm(v), v @ rng.standard_normal(len(v))) for v in vectors])
-
-
-def _agree(old: np.ndarray, new: np.ndarray) -> bool:
-    return bool((np.abs(old - new) <= 1e-7 * old[:, :1]).all())
+def _restored(operator: Operator, content: dict[str, Any]) -> Operator:
+    """The operator with all, besides its weights, that gives the checkpoint's weights meaning."""
+    return Operator(operator.model, operator.signature, content["scales"], operator.metrics)

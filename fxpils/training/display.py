@@ -64,8 +64,19 @@ def describe_problem(problem: BaseProblem) -> Iterator[tuple[str, str]]:
     yield from _describe_signature(signature_of(problem))
     if problem.held_fixed:
         yield "Held fixed", ", ".join(problem.held_fixed)
+    for name, (_, test) in problem.discrete.splits.items():
+        yield "Held out", f"{len(test.keys):,} of the {len(test.source.keys):,} rows of {name}"
     if isinstance(problem, SavedProblem):
         yield from _describe_saved(problem)
+
+
+def describe_set_up(problem: BaseProblem) -> Iterator[tuple[str, str]]:
+    """The work before the first step, which can take long."""
+    work, horizon = "the network", problem.discrete.horizon
+    if not isinstance(problem, SavedProblem):
+        solves = f"roll-outs of {horizon:,} time steps" if horizon > 1 else "solves"
+        work = f"the scales, from a few finite-element {solves}; then the preconditioner"
+    yield "Setting up", work
 
 
 def _describe_saved(problem: SavedProblem) -> Iterator[tuple[str, str]]:
@@ -110,9 +121,13 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if skipped := metrics.get("skipped_steps"):
         returns = f"went back to a good state {metrics['recoveries']} time(s)"
         yield "Recovered", f"skipped {skipped} step(s) with a spike or no finite loss; {returns}"
+    if skipped := metrics.get("skipped_samples"):
+        yield "Left out", f"{skipped} sample(s) without a loss, as for a singular Jacobian"
+    if seen := metrics.get("seen_in_training"):
+        yield "Test set", f"training may have seen its values of {', '.join(seen)}"
     for name, error in metrics.get("test_error", {}).items():
         text = f"{error:.2%} mean, {metrics['worst_error'][name]:.2%} worst"
-        text += f" of {metrics.get('tested_samples', 'the')} unseen samples"
+        text += f" of {_test_samples(metrics)}"
         if (ratio := metrics["error_over_variation"].get(name)) is not None:
             text += f"; {ratio:.2%} of the variation between samples"
         yield f"Error of {name}", text
@@ -121,6 +136,13 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"Roll-out of {name}", ", ".join(f"{errors[i]:.2%} at step {i + 1}" for i in shown)
     if "warning" in metrics:
         yield "WARNING", metrics["warning"]
+
+
+def _test_samples(metrics: dict[str, Any]) -> str:
+    count = metrics.get("tested_samples", "the")
+    kind = "unseen" if metrics.get("seen_in_training") == [] else "test"
+    distinct = metrics.get("distinct_samples", count)
+    return f"{count} {kind} samples" + (f" ({distinct} distinct)" if distinct != count else "")
 
 
 def describe_operator(content: dict[str, Any]) -> Iterator[tuple[str, str]]:

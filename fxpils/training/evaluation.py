@@ -1,4 +1,4 @@
-"""An operator's errors on unseen samples, against finite-element solves."""
+"""An operator's errors on test samples, against finite-element solves."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ class Evaluation:
         errors: Those of prediction minus reference.
         references: Those of the reference; the first column is a roll-out's initial state.
         variations: Those of the reference minus its mean over samples, averaged over samples.
+        departures: Those of the mean reference minus the part's offset.
         units: That of a field of the part's usual size, which stands in for a reference of zero.
         example: The inputs, predictions and references of this rank's first batch.
     """
@@ -35,6 +36,7 @@ class Evaluation:
     errors: Fields
     references: Fields
     variations: Fields
+    departures: Fields
     units: dict[str, float]
     example: tuple[Fields, Fields, Fields] | None
 
@@ -45,31 +47,33 @@ class Evaluation:
             for name, errors in self.errors.items()
         }
 
+    def errors_over(self, baseline: Fields) -> dict[str, float]:
+        """The root-mean-square error over a baseline's, wherever that is more than rounding."""
+        return {
+            name: (errors.mean(0).sum() / baseline[name].sum()).sqrt().item()
+            for name, errors in self.errors.items()
+            if baseline[name].sum() > 1e-14 * self.units[name]
+        }
+
+    def failures(self) -> list[str]:
+        """The parts that are no better than their mean field, or a constant if they do not vary."""
+        errors = {name: e.mean().item() for name, e in self.relative_errors().items()}
+        errors |= self.errors_over(self.departures) | self.errors_over(self.variations)
+        return [name for name, error in errors.items() if not error < FAILURE]
+
     def metrics(self) -> dict[str, Any]:
         errors = self.relative_errors()
-        varying = [n for n in errors if self.variations[n].sum() > 1e-14 * self.units[n]]
         metrics: dict[str, Any] = {
             "tested_samples": batches.batch_size(errors),
             "test_error": {name: e.mean().item() for name, e in errors.items()},
             "worst_error": {name: e.max().item() for name, e in errors.items()},
-            "error_over_variation": {
-                name: (self.errors[name].mean(0).sum() / self.variations[name].sum()).sqrt().item()
-                for name in varying
-            },
+            "error_over_variation": self.errors_over(self.variations),
         }
         if any(e.shape[1] > 1 for e in self.errors.values()):
             metrics["error_by_step"] = {
                 name: relative(e, self.references[name][:, 1:], self.units[name]).mean(0).tolist()
                 for name, e in self.errors.items()
             }
-        failed = [n for n, e in metrics["error_over_variation"].items() if not e < FAILURE]
-        failed += [n for n, e in errors.items() if n not in varying and not e.mean() < FAILURE]
-        metrics["failed"] = bool(failed)
-        if failed:
-            metrics["warning"] = (
-                f"Training failed: for {', '.join(failed)} the operator barely beats the mean "
-                "field, or does worse. Train for longer, or narrow the inputs' distributions."
-            )
         return metrics
 
 
@@ -91,10 +95,7 @@ def evaluate(
     sums: Any = 0
     for inputs, states in cases:
         exact = torch.stack([signature.stack(state) for state in states], dim=1)
-        if signature.feedback:
-            predicted = signature.stack(operator.rollout(inputs, len(states)))
-        else:
-            predicted = signature.stack(operator.predict_in_chunks(inputs))[:, None]
+        predicted = _roll_out(operator, inputs, len(states))
         if example is None:
             example = (inputs, signature.unstack(predicted), signature.unstack(exact))
             # Variances are taken about one sample, lest they cancel against a large mean.
@@ -122,16 +123,30 @@ def evaluate(
     weights /= weights.sum()
     means = torch.cat([share.mean for share in shares])
     between = norms(means - torch.tensordot(weights, means, 1))
+    variations = {
+        n: weights @ (b + torch.stack([s.variance[n] for s in shares])) for n, b in between.items()
+    }
+    offsets = torch.zeros(signature.size, dtype=torch.float64)
+    for part in signature.stacked_parts():
+        offsets[part.dofs] = torch.as_tensor(operator.scales[part.name].offset, dtype=offsets.dtype)
+    departures = norms(torch.tensordot(weights, means, 1)[None] - offsets)
     return Evaluation(
         batches.concatenate(batch for share in shares for batch in share.errors),
         batches.concatenate(batch for share in shares for batch in share.references),
-        {
-            n: weights @ (b + torch.stack([s.variance[n] for s in shares]))
-            for n, b in between.items()
-        },
+        variations,
+        departures,
         squared_units(signature, operator.scales),
         example,
     )
+
+
+def _roll_out(operator: Operator, inputs: Fields, steps: int) -> Tensor:
+    """``(batch, steps, dofs)``. Unlike ``rollout``, it goes on however far a state strays."""
+    signature, states = operator.signature, []
+    for _ in range(steps):
+        states.append(operator.predict_in_chunks(inputs))
+        inputs = signature.advance(states[-1], inputs)
+    return torch.stack([signature.stack(state) for state in states], dim=1)
 
 
 class _Share(NamedTuple):

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import math
 import time
 from collections.abc import Generator
@@ -7,15 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
-from fxpils.errors import InputError
+from fxpils.errors import InputError, SolveError
 from fxpils.models.files import weights_of
 from fxpils.models.operator import Operator
 from fxpils.ranks import Ranks
 from fxpils.training.calibration import calibrate
+from fxpils.training.history import History
 from fxpils.training.machine import seed_torch
 from fxpils.training.parallel import SharedOptimizer, on_cpu
 from fxpils.training.recipe import WARM_UP_STEPS, Recipe
@@ -32,7 +35,9 @@ class Trainer:
 
     Attributes:
         losses: Each step's mean loss, relative to that of a constant; NaN if it was skipped.
+        skipped_samples: How many samples had no loss, in steps that were taken without them.
         seconds: The time spent in steps, on which all ranks agree.
+        history: What the weights have been tested and trained on.
         dtype: The precision of the residual.
     """
 
@@ -53,8 +58,10 @@ class Trainer:
         self.recovery = Recovery(operator.model, self.optimizer)
         self.samples = Samples(problem.discrete, operator.scales, settings, self.ranks, self.device)
         self.losses: list[float] = []
-        self.seconds = 0.0
-        self._unit, self.dtype = self.ranks.on_first(lambda: calibrate(problem, operator, loss))
+        self.seconds, self.skipped_samples = 0.0, 0
+        self.history = self.ranks.on_first(lambda: History.of(operator.metrics, problem.discrete))
+        self._calibrate()
+        loss.to(self.device)
         moves = problem.jacobian_reads_state
         self._refreshes = list(REFRESHES) if moves and hasattr(loss, "refresh") else []
         self._linearized_at: tuple[Fields, Fields] | None = None
@@ -85,20 +92,22 @@ class Trainer:
             self.operator.eval().zero_grad()
         if 2 * self.skipped > len(self.losses):
             raise divergence(len(self.losses))
-        self.recovery.settle()
+        with torch.no_grad():
+            further = (self._losses(step)[0] for step in itertools.count(len(self.losses)))
+            self.recovery.settle(self._mean(losses)[0] for losses in further)
         self._share_weights()  # Buffers, such as running means, differ between ranks.
 
     def _step(self, step: int) -> None:
         seed_torch(Stream.LAYERS.generator(self.settings.seed, step, self.ranks.rank), self.device)
         if self._refreshes and self.progress >= self._refreshes[0] and step >= WARM_UP_STEPS:
             self._refresh()
-        inputs = batches.convert(self.samples.draw(step, self.progress), self.dtype)
-        solution = self.operator.unconstrained(inputs)
-        losses = self.loss.per_sample(solution, inputs) / self._unit
+        losses, solution, inputs = self._losses(step)
         self.recipe.optimizer.zero_grad()
-        (self.recipe.objective(losses).sum() / self.settings.batch).backward()
+        (
+            self.recipe.objective(losses.where(~losses.isnan(), 0)).sum() / self.settings.batch
+        ).backward()
         finite = self.optimizer.sum_gradients()
-        loss = sum(self.ranks.collect(losses.sum().item())) / self.settings.batch
+        loss, missing = self._mean(losses)
         if self.recovery.accepts(loss if finite else math.nan, step):
             self.recipe.set_rate(step, self.progress)
             for group in self.recipe.optimizer.param_groups:
@@ -106,9 +115,31 @@ class Trainer:
             self.optimizer.step()
             self.samples.visit(solution, inputs)
             self.losses.append(loss)
+            self.skipped_samples += missing
         else:
             self.samples.restart()
             self.losses.append(math.nan)
+
+    def _losses(self, step: int) -> tuple[torch.Tensor, Fields, Fields]:
+        """The loss of each of this rank's samples, with their predictions and inputs."""
+        inputs = batches.convert(self.samples.draw(step, self.progress), self.dtype)
+        solution = self.operator.unconstrained(inputs)
+        return self.loss.per_sample(solution, inputs) / self._unit, solution, inputs
+
+    def _mean(self, losses: torch.Tensor) -> tuple[float, int]:
+        """The mean over all ranks of the losses that are not NaN, and the number of the others."""
+        values = [value for share in self.ranks.collect(losses.tolist()) for value in share]
+        known = [value for value in values if not math.isnan(value)]
+        return sum(known) / len(known) if known else math.nan, len(values) - len(known)
+
+    def _calibrate(self) -> None:
+        arguments = (self.problem, self.operator, self.loss)
+        self._unit, self.dtype = self.ranks.on_first(lambda: calibrate(*arguments))
+
+    def _linearize(self, solution: Fields, inputs: Fields) -> None:
+        self.loss.refresh(solution, inputs)
+        self._linearized_at = (solution, inputs)
+        self._calibrate()  # Another preconditioner, perhaps in another norm, has another unit.
 
     def _refresh(self) -> None:
         discrete, predict = self.problem.discrete, self.operator.predict_in_chunks
@@ -116,9 +147,9 @@ class Trainer:
         finite = all(values.isfinite().all() for values in solution.values())
         if finite and not math.isnan(self.losses[-1]):
             self._refreshes = [later for later in self._refreshes if later > self.progress]
-            with suppress(InputError):  # Any preconditioner has the right minimum; keep the old.
-                self.loss.refresh(solution, inputs)
-                self._linearized_at = (solution, inputs)
+            # Any preconditioner has the right minimum, so the old one can stay.
+            with suppress(InputError, SolveError):
+                self._linearize(solution, inputs)
                 self.recovery.forget()
 
     def _share_weights(self) -> None:
@@ -137,6 +168,10 @@ class Trainer:
             "linearized at": self._linearized_at,
             "losses": np.array(self.losses),
             "seconds": self.seconds,
+            "skipped samples": self.skipped_samples,
+            "drawn": {n: np.array([*keys], np.int64) for n, keys in self.samples.drawn.items()},
+            "held out": self.history.held_out,
+            "failure": (self.history.failure, self.history.failed_at),
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -146,5 +181,10 @@ class Trainer:
         self.samples.load(state["roll-outs"])
         self._refreshes, self._linearized_at = state["refreshes"], state["linearized at"]
         self.losses, self.seconds = state["losses"].tolist(), state["seconds"]
+        self.history = History(*state["failure"])
+        self.history.follow(state["held out"], self.problem.discrete)
+        self.skipped_samples = state["skipped samples"]
+        for name in state["drawn"].keys() & self.samples.drawn.keys():
+            self.samples.drawn[name].update(state["drawn"][name].tolist())
         if self._linearized_at:
-            self.loss.refresh(*self._linearized_at)
+            self._linearize(*self._linearized_at)

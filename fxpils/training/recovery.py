@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -51,7 +52,7 @@ class Recovery:
                 if self.returns == MOST_RETURNS:
                     raise divergence(step)
                 self.returns += 1
-                self.settle()
+                self._go_back()
             return False
         self._strikes = 0
         self._recent.append(loss)
@@ -62,12 +63,17 @@ class Recovery:
             self._keep()
         return True
 
-    def settle(self) -> None:
-        """Go back to the last good state if the present one is in doubt."""
+    def settle(self, further_losses: Iterator[float]) -> None:
+        """End a run. After a bad batch, further ones show whether the weights were at fault."""
         if self._strikes:
-            self._model.load_state_dict(self._weights)
-            self._optimizer.load(self._moments)
-            self._strikes, self._recent = 0, []
+            if not any(next(further_losses) < self._limit for _ in range(PATIENCE)):
+                self._go_back()
+            self._strikes = 0
+
+    def _go_back(self) -> None:
+        self._model.load_state_dict(self._weights)
+        self._optimizer.load(self._moments)
+        self._strikes, self._recent = 0, []
 
     def _keep(self) -> None:
         self._weights = copy.deepcopy(weights_of(self._model))

@@ -5,10 +5,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
+from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import batches_of_test
+from fxpils.discrete.samplers import row_keys
 from fxpils.models.network import Network
+from fxpils.training.diagnosis import explain_failure
 from fxpils.training.display import Display
 from fxpils.training.evaluation import Case, evaluate
 from fxpils.training.loop import Trainer
@@ -35,6 +39,8 @@ def training_metrics(trainer: Trainer) -> dict[str, Any]:
         "cores": trainer.ranks.size * torch.get_num_threads(),
         "final_loss": trainer.recent_loss,
         "skipped_steps": trainer.skipped,
+        "skipped_samples": trainer.skipped_samples,
+        "held_out": trainer.history.held_out_after(trainer.problem.discrete),
         "recoveries": trainer.recovery.returns,
         **choices(trainer),
         "configuration": trainer.settings.as_data(),
@@ -43,9 +49,14 @@ def training_metrics(trainer: Trainer) -> dict[str, Any]:
 
 
 def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], Any]:
-    """The metrics of the test, whose batches the ranks take in turn, and an example to show."""
+    """The metrics of the test, whose batches the ranks take in turn, and an example to show.
+
+    The verdict goes into the trainer's history.
+    """
     ranks, count = trainer.ranks, trainer.settings.test_samples or 0
     failures: list[str] = []
+    keys: list[dict[str, np.ndarray]] = []
+    sizes: list[dict[str, np.ndarray]] = []
 
     def cases() -> Iterator[Case]:
         mine = batches_of_test(count)[ranks.rank :: ranks.size]
@@ -54,20 +65,61 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
                 references = trainer.problem.references(index, size)
                 failures.extend(references.failures.values())
                 if references.states:
+                    keys.append({n: row_keys(x.numpy()) for n, x in references.inputs.items()})
+                    sizes.append(_sizes(references.inputs))
                     yield references.inputs, references.states
                 advance(done / len(mine), f"{count} samples against finite-element solves")
 
     evaluation = evaluate(trainer.operator, cases(), ranks) if count else None
-    metrics = evaluation.metrics() if evaluation else {}
+    metrics, step = {}, len(trainer.losses)
+    if evaluation:
+        metrics = evaluation.metrics() | _novelty(trainer, _joined(ranks.collect(keys)))
+        failure = explain_failure(trainer, evaluation, _joined(ranks.collect(sizes)))
+        trainer.history.note_test(failure, step)
+        metrics["failed"] = False
     if reasons := [reason for share in ranks.collect(failures) for reason in share]:
         tested = metrics.setdefault("tested_samples", 0)
         metrics["failed_solves"] = reasons
-        metrics.setdefault("failed", True)
         metrics["warning"] = (
-            f"{metrics.get('warning', '')} Only {tested} of {count} samples were tested, since "
-            f"the rest had no reference. {reasons[0]}"
-        ).strip()
+            f"Only {tested} of {count} samples were tested, since the rest had no reference. "
+            f"{reasons[0]}"
+        )
+        if not tested and not trainer.history.failure:
+            trainer.history.note_test("The operator could not be tested.", step)
     return metrics, evaluation and evaluation.example
+
+
+def with_verdict(metrics: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+    """The metrics, marked with a failure that stands against the weights."""
+    if not (failure := trainer.history.failure):
+        return metrics
+    sentences = [failure, metrics.get("warning")]
+    if len(trainer.losses) > trainer.history.failed_at:
+        sentences.insert(1, "It has been trained further since, but not tested again.")
+    warning = " ".join(filter(None, sentences))
+    return metrics | {"failed": True, "failure": failure, "warning": warning}
+
+
+def _sizes(inputs: Fields) -> dict[str, np.ndarray]:
+    """Each sample's value if it is one number, and else its root mean square."""
+    return {
+        name: (x[:, 0] if (x == x[:, :1]).all() else x.square().mean(dim=1).sqrt()).numpy()
+        for name, x in inputs.items()
+    }
+
+
+def _joined(shares: list[list[dict[str, np.ndarray]]]) -> dict[str, np.ndarray]:
+    """The batches of all ranks, in the order that an ``Evaluation`` has them."""
+    listed = [batch for share in shares for batch in share]
+    return {name: np.concatenate([batch[name] for batch in listed]) for name in listed[0]}
+
+
+def _novelty(trainer: Trainer, keys: dict[str, np.ndarray]) -> dict[str, Any]:
+    """How far the test samples with those keys differ from each other and from training's."""
+    seen = {name for share in trainer.ranks.collect(trainer.samples.seen(keys)) for name in share}
+    seen.update(trainer.history.doubtful(trainer.problem.discrete))
+    distinct = len(set(zip(*keys.values(), strict=True)))
+    return {"seen_in_training": sorted(seen), "distinct_samples": distinct}
 
 
 def _versions() -> dict[str, str]:

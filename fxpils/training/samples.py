@@ -7,6 +7,7 @@ from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import DiscreteProblem, Stream
+from fxpils.discrete.samplers import FunctionSampler, RowSampler, RowSelection, Sampler, row_keys
 from fxpils.discrete.scales import Scale, Scaling
 from fxpils.ranks import Ranks
 from fxpils.training.settings import Settings
@@ -15,6 +16,7 @@ from fxpils.training.settings import Settings
 FURTHEST_STATE = 2.0
 # Roll-outs grow to full length over this part of the budget; an untrained one leads nowhere real.
 GROWTH = 0.2
+MOST_KEYS = 1_000_000  # A function that repeats itself has done so by then.
 
 
 class Samples:
@@ -24,6 +26,9 @@ class Samples:
     lengths differ from row to row, up to the horizon, so every batch has states of many ages and
     more of the early ones, whose errors last longest.
     Half of the rows draw their other inputs anew at each step; the rest keep them.
+
+    Attributes:
+        drawn: For each input that a user's function samples, the keys of the values so far.
     """
 
     def __init__(
@@ -47,10 +52,14 @@ class Samples:
         self._carried: Fields = {}
         self._fixed: Fields = {}
         self._orders: dict[int, np.ndarray] = {}
+        self.drawn: dict[str, set[int]] = {
+            name: set() for name, s in problem.samplers.items() if isinstance(s, FunctionSampler)
+        }
+        memory.require(16 * self._batch * signature.input_size, "A batch", "Use a smaller one.")
         if count := settings.training_samples:
             size = 16 * count * signature.input_size
             memory.require(size, "The training set", "Use fewer training samples.")
-            self._fixed = problem.sample(count, Stream.FIXED_SET.generator(self._seed))
+            self._fixed = self._new(count, Stream.FIXED_SET.generator(self._seed))
 
     def draw(self, step: int, progress: float = 1.0) -> Fields:
         fresh = batches.convert(batches.select(self._whole_batch(step), self._rows), self._device)
@@ -70,11 +79,27 @@ class Samples:
 
     def _whole_batch(self, step: int) -> Fields:
         if not self._fixed:
-            return self._problem.sample(self._batch, Stream.BATCHES.generator(self._seed, step))
+            return self._new(self._batch, Stream.BATCHES.generator(self._seed, step))
         count = batches.batch_size(self._fixed)
         places = [divmod(step * self._batch + row, count) for row in range(self._batch)]
         self._orders = {epoch: self._order(epoch, count) for epoch in dict(places)}
         return batches.select(self._fixed, [self._orders[epoch][i] for epoch, i in places])
+
+    def _new(self, count: int, rng: np.random.Generator) -> Fields:
+        inputs = self._problem.training_inputs(count, rng)
+        for name, keys in self.drawn.items():
+            if len(keys) < MOST_KEYS:
+                keys.update(row_keys(inputs[name].numpy()).tolist())
+        return inputs
+
+    def seen(self, tested: dict[str, np.ndarray]) -> list[str]:
+        """The inputs of which training can have drawn a value with one of those keys."""
+        samplers = self._problem.training_samplers
+        return [
+            name
+            for name, keys in tested.items()
+            if not (self.drawn.get(name) or _known_keys(samplers[name])).isdisjoint(keys.tolist())
+        ]
 
     def _order(self, epoch: int, count: int) -> np.ndarray:
         if epoch in self._orders:
@@ -101,3 +126,10 @@ class Samples:
 
     def load(self, state: Fields) -> None:
         self._carried = batches.convert(batches.select(state, self._rows), self._device)
+
+
+def _known_keys(sampler: Sampler) -> set[int]:
+    if isinstance(sampler, RowSampler | RowSelection):
+        return set(sampler.keys.tolist())
+    # A built-in distribution repeats a value only if it has no other.
+    return set(row_keys(sampler.draw(1, Stream.BATCHES.generator()).numpy()).tolist())

@@ -57,7 +57,7 @@ class Settings:
     replay: bool = False
     """Apply multigrid cycles as torch's sparse products, not through PETSc. A GPU always does."""
     test_samples: int | None = None
-    """Unseen samples to test against solves: 256, or fewer on a large mesh. 0 skips the test."""
+    """Samples to test against solves: 256, or fewer on a large mesh. 0 skips the test."""
     quiet: bool = False
     """Print only warnings and errors."""
 

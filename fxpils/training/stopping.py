@@ -25,6 +25,21 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
+def keeping(operator: Any) -> Iterator[None]:
+    """Whatever ends the block, SIGTERM included, is an exception with that ``.operator``."""
+
+    def stop(number: int, frame: Any) -> None:
+        raise Interrupted("The run was stopped.", number, operator)
+
+    try:
+        with _handling([signal.SIGTERM], stop):
+            yield
+    except BaseException as error:
+        vars(error)["operator"] = operator
+        raise
+
+
+@contextmanager
 def deferred_signals() -> Iterator[Callable[[], int]]:
     """A function that returns the signal received so far, or 0. A second Ctrl-C acts at once."""
     received = 0
@@ -35,11 +50,17 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received = number
 
+    with _handling([signal.SIGINT, signal.SIGTERM], note):
+        yield lambda: received
+
+
+@contextmanager
+def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
     # Python delivers signals to the main thread only.
     main = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
+    previous = {number: signal.signal(number, handler) for number in numbers if main}
     try:
-        yield lambda: received
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, earlier in previous.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

@@ -31,7 +31,10 @@ class Sampled(Distribution):
 
 
 class Empirical(Distribution):
-    """Rows of ``values``, ``(samples, dofs)``, drawn at random with replacement."""
+    """Rows of ``values``, ``(samples, dofs)``, drawn at random with replacement.
+
+    A run holds a fifth of the distinct rows out of training, and tests on those.
+    """
 
     def __init__(self, f: Coefficient, values: ArrayLike) -> None:
         super().__init__(f)
