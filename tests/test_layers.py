@@ -26,7 +26,8 @@ LAYERS = {
     "losses": "discrete preconditioners",
     "saved": "discrete files models preconditioners losses",
     "fem": "ranks discrete models preconditioners saved h5py " + " ".join(SOLVERS),
-    "training": "ranks files discrete output models preconditioners losses saved psutil rich",
+    "training": "ranks files discrete output models preconditioners losses saved "
+    "psutil rich filelock",
     "baselines": "discrete models preconditioners losses",
     "problems": "__init__ baselines dolfinx ufl mpi4py",
     "cli": "ranks discrete output files models saved fem training baselines problems h5py tyro",
