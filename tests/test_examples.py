@@ -9,27 +9,31 @@ import numpy as np
 import pytest
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
+# The flags, the preconditioner, and a bound on the error where predicting the mean field has 1.
 EXAMPLES = {
-    "channel": ("--size 0.1", "norm"),
-    "darcy": ("--size 0.12", "GAMG V-cycle rescaled"),
-    "cavity": ("--cells 6 --reynolds 10 100", "LU"),
-    "elasticity": ("--size 0.03", "LU"),
-    "convection": ("--cells 12 --peclet 20", "LU factorisation at the nearest"),
-    "helmholtz": ("--cells 8 --wavelengths 1.5", "LU"),
-    "poisson": ("--nodes 17 --modes 3", "GAMG"),
-    "allen_cahn": ("--nodes 17", "GAMG"),
+    "channel": ("--size 0.1 --steps 400", "norm", 0.45),
+    "darcy": ("--size 0.12", "GAMG V-cycle rescaled", 0.3),
+    "cavity": ("--cells 6 --reynolds 10 100", "LU", 0.3),
+    "elasticity": ("--size 0.03", "LU", 0.3),
+    "convection": ("--cells 12 --peclet 20", "LU factorisation at the nearest", 0.4),
+    "helmholtz": ("--cells 8 --wavelengths 1.5", "LU", 0.3),
+    "poisson": ("--nodes 17 --modes 3", "GAMG", 0.05),
+    "allen_cahn": ("--nodes 17 --steps 300", "GAMG", 0.3),
 }
 
 
+@pytest.mark.filterwarnings("error::fxpils.TrainingWarning")
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_learns(name, tmp_path, monkeypatch):
-    size, preconditioner = EXAMPLES[name]
-    flags = f"{size} --steps 80 --batch 4 --test-samples 4 --quiet".split()
+    own, preconditioner, bound = EXAMPLES[name]
+    flags = f"--steps 160 --batch 4 --test-samples 8 --quiet {own}".split()
     monkeypatch.setattr(sys, "argv", [name, *flags, "--out", str(tmp_path)])
     runpy.run_path(str(SCRIPTS / f"{name}.py"), run_name="__main__")
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert preconditioner in metrics["preconditioner"]
-    assert metrics["final_loss"] < 0.5 and metrics["tested_samples"] == 4
+    assert metrics["tested_samples"] == 8 and not metrics["failed"]
+    for errors in (metrics["test_error"], metrics["error_over_variation"]):
+        assert max(errors.values()) < bound
     assert (tmp_path / "prediction.png").stat().st_size > 10_000
 
 
