@@ -10,6 +10,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fxpils as fx
+from fxpils.models.creation import operator_to_train
 
 HIDDEN = ("dolfinx", "ufl", "basix", "ffcx", "petsc4py", "mpi4py", "gmsh")
 
@@ -88,11 +89,18 @@ def flow():
     return fx.Problem(F * ufl.dx, w, [fem.dirichletbc(fem.Function(V), walls, W.sub(0))], inputs)
 
 
-def untrained(problem):
+def untrained(problem, make=lambda problem: fx.LatticeNet(problem, width=8, depth=1)):
     """Random weights, all of which affect the result."""
     torch.manual_seed(0)
-    network = fx.LatticeNet(problem, width=8, depth=1)
+    network = make(problem)
     with torch.no_grad():
         for weight in network.parameters():
             weight += 0.05 * torch.randn_like(weight)
     return fx.Operator(network, problem.signature, problem.scales)
+
+
+def surveyed(problem, *make):
+    """The same, with the proportion and the limits that a run would give it."""
+    operator = operator_to_train(problem, untrained(problem, *make).model)
+    operator.survey(problem.discrete)
+    return operator

@@ -1,14 +1,18 @@
 """Small operations on batches of fields."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fxpils.discrete.fields import Fields, Layout
+from fxpils.discrete.linear import is_transformed
 from fxpils.errors import InputError
+
+Result = TypeVar("Result")
 
 
 def batch_size(fields: Fields) -> int:
@@ -94,8 +98,56 @@ def aligned(fields: Fields) -> Fields:
 
 
 def check_finite(fields: Fields) -> None:
-    for name, values in fields.items():
-        # The sum is quicker, and finite unless a value is not or it overflows.
-        if not values.sum().isfinite() and not (finite := values.isfinite().all(dim=1)).all():
-            sample = int(finite.logical_not().nonzero()[0])
-            raise InputError(f"'{name}' is NaN or infinite in sample {sample}; pass finite values.")
+    if found := first_not_finite(fields):
+        raise InputError(
+            f"'{found[0]}' is NaN or infinite in sample {found[1]}; pass finite values."
+        )
+
+
+def first_not_finite(fields: Fields) -> tuple[str, int] | None:
+    """The name and sample of the first value that is NaN or infinite."""
+
+    def search(plain: Fields) -> tuple[str, int] | None:
+        for name, values in plain.items():
+            # The sum is quicker, and finite unless a value is not or it overflows.
+            if not math.isfinite(values.detach().sum()):
+                for sample in values.isfinite().all(dim=1).logical_not().nonzero()[:1]:
+                    return name, int(sample)
+        return None
+
+    return inspect(search, fields)
+
+
+def inspect(function: Callable[[Fields], Result], fields: Fields) -> Result:
+    """``function`` of the fields' values, which ``torch.func`` would otherwise hide.
+
+    Under ``vmap`` it sees the samples of all mapped calls as one batch.
+    """
+    if not any(map(is_transformed, fields.values())):
+        return function(fields)
+    results = []
+    _Inspect.apply(
+        lambda *plain: results.append(function(dict(zip(fields, plain, strict=True)))),
+        *(values.detach() for values in fields.values()),
+    )
+    return results[0]
+
+
+class _Inspect(torch.autograd.Function):
+    @staticmethod
+    def forward(function: Callable[..., None], *fields: Tensor) -> Tensor:
+        function(*fields)
+        return torch.empty(0)
+
+    @staticmethod
+    def setup_context(*_: Any) -> None: ...
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[Any, ...], function: Callable[..., None], *fields: Tensor
+    ) -> tuple[Tensor, None]:
+        stacks = (
+            x.expand(info.batch_size, -1, -1) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(fields, axes[1:], strict=True)
+        )
+        return _Inspect.apply(function, *(x.flatten(0, 1) for x in stacks)), None

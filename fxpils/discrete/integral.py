@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.linear import is_transformed
 from fxpils.discrete.program import Program, Registers
 
 _SAMPLES_AT_ONCE = 32
@@ -48,7 +49,15 @@ class Integral(ABC):
     size: int
 
     def __call__(self, fields: Fields) -> Tensor:
-        return _Integrate.apply(self, *(self.arranged(fields[name]) for name in self.names))
+        given = [self.arranged(fields[name]) for name in self.names]
+        if not any(map(is_transformed, given)):
+            return _Integrate.apply(self, *given)
+        # torch.func follows the program's own operations. Those that add in place need all
+        # fields to be mapped over if one is, which a sum of none of their values brings about.
+        with torch.enable_grad():
+            zero, test = sum(x[:, :0].sum(dim=1, keepdim=True) for x in given), len(given)
+            given = [x + zero for x in given]
+            return self.differentiate(given, {test: self.size}, self.chunks(given[0]), ())[test]
 
     @abstractmethod
     def arranged(self, field: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.func import debug_unwrap
 
 
 class LinearMap(ABC):
@@ -28,6 +30,8 @@ class LinearMap(ABC):
         return self.apply_transpose(x) if transpose else self.apply(x)
 
     def __call__(self, x: Tensor, transpose: bool = False) -> Tensor:
+        if is_transformed(x):
+            return _ApplyTransformed.apply(x, self, transpose)
         if not torch.is_grad_enabled():
             return self.multiply(x, transpose)
         return _Apply.apply(x, self, transpose)
@@ -57,6 +61,36 @@ class _Apply(torch.autograd.Function):
         return ctx.linear_map(gradient, not ctx.transpose), None, None
 
 
+class _ApplyTransformed(_Apply):
+    """The form that ``torch.func`` asks for, which takes longer to call."""
+
+    @staticmethod
+    def forward(x: Tensor, linear_map: LinearMap, transpose: bool) -> Tensor:  # type: ignore[override]
+        return linear_map.multiply(x, transpose).clone()  # A view would need a tangent like it.
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.linear_map, ctx.transpose = inputs
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return ctx.linear_map(tangent, ctx.transpose).clone()
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[Any, ...], x: Tensor, linear_map: LinearMap, transpose: bool
+    ) -> tuple[Tensor, int]:
+        x = x.movedim(axes[0], 0)
+        return linear_map(x.flatten(0, 1), transpose).unflatten(0, x.shape[:2]), 0
+
+
+def is_transformed(x: Tensor) -> bool:
+    """Whether a transform of ``torch.func`` is under way, or ``x`` carries a tangent."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or unpack_dual(x).tangent is not None
+
+
 def through_numpy(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
     """``function`` of a float64 array, on a tensor. A contiguous float64 one is not copied."""
     rows = x.detach().to("cpu", torch.float64, memory_format=torch.contiguous_format)
@@ -80,7 +114,8 @@ class Table:
         if (dtype, x.device) not in self._tensors:
             with torch.inference_mode(False):
                 values = np.require(self.values, requirements=["C", "W"])
-                self._tensors[dtype, x.device] = torch.from_numpy(values).to(x.device, dtype)
+                tensor = torch.from_numpy(values).to(x.device, dtype)
+                self._tensors[dtype, x.device] = debug_unwrap(tensor)  # It outlives a transform.
         return self._tensors[dtype, x.device]
 
 
@@ -98,6 +133,9 @@ class SparseMap(TwoWayMap):
         self.matrix = sp.csr_array(self.matrix)
         self.matrix.sum_duplicates()
         self._tensors: dict[tuple[torch.dtype, torch.device, bool], Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tensors": {}}  # torch cannot copy a CSR tensor.
 
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         """The product as a new tensor. Like the two methods below, it is not differentiable."""

@@ -69,7 +69,7 @@ def operator(content: dict[str, Any]) -> dict[str, Any]:
         settings = {"title": content["settings"]["class"]}
     else:
         settings = content["settings"] | NETWORK_SETTINGS.get(content["network"], {})
-    return content | {"settings": settings}
+    return content | {"settings": settings, "proportion": None, "limits": None}
 
 
 def problem(content: Entry) -> dict[str, Any]:

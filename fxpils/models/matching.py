@@ -17,10 +17,11 @@ from fxpils.errors import InputError
 _TOLERANCE = 1e-2
 
 
-def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout]) -> Fields:
-    """Finite ``(batch, dofs)`` tensors of one dtype and batch size."""
+def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout], wide: bool = False) -> Fields:
+    """Finite ``(batch, dofs)`` tensors of one batch size and dtype: float64 if ``wide``."""
     batches.check_names(given, layouts, "input")
     fields = {name: as_field(given[name], layout, name) for name, layout in layouts.items()}
+    fields = batches.convert(fields, torch.float64) if wide else fields
     # As in torch, a plain number does not widen the tensors that it comes with.
     arrays = [fields[n] for n, value in given.items() if isinstance(value, Tensor | np.ndarray)]
     for name, value in given.items():
@@ -128,7 +129,7 @@ def match(part: Part, points: np.ndarray, name: str, cells: np.ndarray | None = 
             return np.arange(len(own))
         distances, order = KDTree(given).query(own)
         gaps = KDTree(own).query(own, k=2)[0][:, 1]
-        if not gaps.all():
+        if (gaps <= 16 * np.spacing(np.abs(own).max())).any():  # They differ by rounding at most.
             raise InputError(
                 f"Several nodes of '{name}' share a position, so coordinates do not identify "
                 "them. Give its values in the stored order, without coordinates."

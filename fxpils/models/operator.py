@@ -3,6 +3,8 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,23 @@ from torch.utils.checkpoint import checkpoint
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.limits import Limits
+from fxpils.discrete.linear import is_transformed
+from fxpils.discrete.problem import DiscreteProblem
+from fxpils.discrete.proportion import LoadSize, Proportion
 from fxpils.discrete.scales import Scale, Scaling
 from fxpils.discrete.signature import Signature
-from fxpils.errors import InputError
+from fxpils.errors import InputError, RangeError
 from fxpils.models import files
 from fxpils.models.matching import as_fields
 from fxpils.models.network import Network, signature_of
-from fxpils.models.ranges import check_range
+from fxpils.models.precision import widened
+from fxpils.models.ranges import Drift, RangeCheck, RangeWarning
+from fxpils.models.survey import limits_from_scales, moved_limits, survey_limits
 
 DOFS_AT_ONCE = 1_000_000
 SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
+FLOAT32_SCALES = 1e30  # Beyond it, or its inverse, fields would overflow or lose digits.
 
 
 class Operator(nn.Module):
@@ -32,6 +41,8 @@ class Operator(nn.Module):
         signature: The inputs, the unknowns and their geometry.
         scales: The offset and scale of each part.
         metrics: How it was trained and how it tested, as in ``metrics.json``.
+        proportion: The inputs that its predictions are proportional to, if there are any.
+        limits: What each input part may be.
     """
 
     def __init__(
@@ -40,13 +51,50 @@ class Operator(nn.Module):
         signature: Signature,
         scales: dict[str, Scale],
         metrics: dict[str, Any] | None = None,
+        proportion: Proportion | None = None,
+        limits: dict[str, Limits] | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.signature, self.scales = model, signature, scales
-        self.metrics = metrics or {}
-        layouts = signature.inputs | signature.unknowns
-        self._scalings = {name: Scaling(layout, scales) for name, layout in layouts.items()}
+        self.model, self.signature, self.metrics = model, signature, metrics or {}
+        self._is_lenient = False
+        self.restore({"scales": scales, "proportion": proportion, "limits": limits})
         self.eval()
+
+    def state(self) -> dict[str, Any]:
+        """All that predictions depend on besides the network and the signature."""
+        return {"scales": self.scales, "proportion": self.proportion, "limits": self.limits}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take on a ``state``. Without limits, it gets wide ones from its scales."""
+        self.scales: dict[str, Scale] = state["scales"]
+        self.proportion: Proportion | None = state.get("proportion")
+        signature, scales, self._size = self.signature, self.scales, None
+        if self.proportion:
+            scales = self.proportion.linear_scales(scales)
+            self._size = LoadSize(self.proportion, signature)
+        layouts, loads = (
+            signature.inputs | signature.unknowns,
+            self._size.loads if self._size else [],
+        )
+        self._scalings = {name: Scaling(layout, scales) for name, layout in layouts.items()}
+        self._linear_scales = scales
+        self._needs_float64 = not all(
+            1 / FLOAT32_SCALES < s.scale.min() <= s.scale.max() < FLOAT32_SCALES
+            for s in scales.values()
+        )
+        self.limits: dict[str, Limits] = state.get("limits") or limits_from_scales(
+            signature, scales, loads
+        )
+        vars(self).pop("_range", None)
+
+    def survey(self, problem: DiscreteProblem) -> None:
+        """Set the limits to the problem's distributions, once training on them has ended."""
+        limits = survey_limits(problem, self._linear_scales, self._size, self.predict_in_chunks)
+        self.restore(self.state() | {"limits": limits})
+
+    @cached_property
+    def _range(self) -> RangeCheck:
+        return RangeCheck(self.signature, self._linear_scales, self.limits, self._size)
 
     def forward(self, inputs: Mapping[str, Any], extrapolate: bool = False) -> Fields:
         """The solution for each sample, as ``(batch, dofs)`` tensors.
@@ -54,24 +102,46 @@ class Operator(nn.Module):
         An input is a tensor or an array in the stored order, a DOLFINx ``Function`` or
         ``Constant``, a number, a function of position, or a list of those. A single sample
         serves the whole batch. The result is differentiable in inputs that require it.
-        """
-        fields = as_fields(inputs, self.signature.inputs)
-        check_range(fields, self.signature, self.scales, extrapolate, stacklevel=4)
-        return self.predict_in_chunks(fields)
 
-    def predict_in_chunks(self, inputs: Fields) -> Fields:
+        Inputs unlike those of training raise a ``RangeError``, or with ``extrapolate`` draw a
+        ``RangeWarning``.
+        """
+        fields = as_fields(inputs, self.signature.inputs, self._needs_float64)
+        if complaint := self._range.complaint(fields):
+            self._object(complaint, extrapolate, stacklevel=4)
+        solution = self.predict_in_chunks(fields, precise=True)
+        if complaint := _not_finite(solution):
+            self._object(complaint, extrapolate, stacklevel=4)
+        return solution
+
+    def _object(self, complaint: str, extrapolate: bool, stacklevel: int) -> None:
+        if not (extrapolate or self._is_lenient):
+            raise RangeError(f"{complaint} To predict anyway, pass extrapolate=True.")
+        warnings.warn(complaint, RangeWarning, stacklevel=stacklevel + 1)
+
+    def lenient(self) -> "Operator":
+        """A view of the operator that always extrapolates, so that a run's report cannot fail."""
+        view = copy.copy(self)
+        view._is_lenient = True
+        return view
+
+    def predict_in_chunks(self, inputs: Fields, precise: bool = False) -> Fields:
         """``predict`` on a batch of any size, in bounded memory."""
         count, like = batches.batch_size(inputs), next(iter(inputs.values()))
         size = max(1, DOFS_AT_ONCE // max(self.signature.size, 4096))
         size = 1 << (size.bit_length() - 1)  # A power of two fills vector registers.
         size = min(size, SAMPLES_AT_ONCE) if like.is_cpu else size
+        predict = partial(self.predict, precise=precise)
+        if any(map(is_transformed, inputs.values())):
+            with torch.enable_grad():  # Without it, networks overwrite their intermediate values.
+                return batches.concatenate(map(predict, batches.chunks(inputs, size)))
         wanted = self.training or any(values.requires_grad for values in inputs.values())
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
             if count > size and torch.is_grad_enabled():
                 # The gradient of each slice would be as large as the batch; that of a split is one.
                 chunks = zip(*(values.split(size) for values in inputs.values()), strict=True)
                 return batches.concatenate(
-                    checkpoint(self.predict, dict(zip(inputs, c, strict=True)), use_reentrant=False)
+                    checkpoint(predict, dict(zip(inputs, c, strict=True)), use_reentrant=False)
                     for c in chunks
                 )
             solution = {
@@ -79,24 +149,58 @@ class Operator(nn.Module):
             }
             for start in range(0, count, size):
                 rows = slice(start, start + size)
-                for name, values in self.predict(batches.select(inputs, rows)).items():
+                for name, values in predict(batches.select(inputs, rows)).items():
                     solution[name][rows] = values
             return solution
 
-    def predict(self, inputs: Fields) -> Fields:
+    def predict(self, inputs: Fields, precise: bool = False) -> Fields:
         """The bare map on one batch of fields, without conversions or checks."""
-        return self.signature.gauge(self.signature.impose(self.unconstrained(inputs), inputs))
+        solution = self.unconstrained(inputs, precise)
+        return self.signature.gauge(self.signature.impose(solution, inputs))
 
-    def unconstrained(self, inputs: Fields) -> Fields:
-        """The network's output in physical units, in the dtype and on the device of the inputs."""
+    def unconstrained(self, inputs: Fields, precise: bool = False) -> Fields:
+        """The network's output in physical units, in the dtype and on the device of the inputs.
+
+        The network computes in the dtype of its weights, or if ``precise`` in that of the inputs
+        where that is wider. It sees loads of the usual size, and the result is scaled back.
+        """
+        if self._size is None:
+            return self._through_network(inputs, precise)
+        loads, size = self._size.loads, self._size(inputs)
+        vanish = size == 0
+        if followed := any(inputs[n].requires_grad or is_transformed(inputs[n]) for n in loads):
+            # The size has no derivative at zero, but a linear map has the same one everywhere.
+            # So it is taken at a usual load, whose solution is subtracted again.
+            usual = self._size.usual(inputs)
+            inputs = {
+                name: torch.where(vanish, x + usual[name] if name in usual else x.detach(), x)
+                for name, x in inputs.items()
+            }
+            divisor = size = self._size(inputs)
+        else:
+            divisor = size.masked_fill(vanish, 1)
+        solution = self._through_network(inputs | {n: inputs[n] / divisor for n in loads}, precise)
+        solution = {name: size * values for name, values in solution.items()}
+        if followed:
+            return {name: u - vanish * u.detach() for name, u in solution.items()}
+        return solution
+
+    def _through_network(self, inputs: Fields, precise: bool) -> Fields:
         like = next(iter(inputs.values()))
         weight = next((p for p in self.model.parameters() if p.is_floating_point()), like)
-        standardized = {n: self._scalings[n].standardize(x).to(weight) for n, x in inputs.items()}
-        outputs = batches.checked(self.model(standardized), self.signature.unknowns, "model output")
+        standardized = {n: self._scalings[n].standardize(x) for n, x in inputs.items()}
+        outputs = None
+        if precise and like.itemsize > weight.itemsize:
+            # A network of the user's may insist on float32 somewhere inside.
+            with suppress(*() if isinstance(self.model, Network) else (RuntimeError,)):
+                outputs = widened(self.model)(batches.convert(standardized, weight.device))
+        if outputs is None:
+            outputs = self.model(batches.convert(standardized, weight))
+        outputs = batches.checked(outputs, self.signature.unknowns, "model output")
         return {name: self._scalings[name].restore(y.to(like)) for name, y in outputs.items()}
 
     def offsets(self, inputs: Fields) -> Fields:
-        """What a network that outputs zero predicts, before the constraints."""
+        """Each unknown's offset: a constant prediction, before the constraints."""
         like = next(iter(inputs.values()))
         return {
             name: self._scalings[name].restore(like.new_zeros(len(like), layout.size))
@@ -116,6 +220,8 @@ class Operator(nn.Module):
             inputs: The initial state, and the inputs that stay the same.
             steps: The number of steps.
             per_step: For each input that changes, a sequence of its values, one a step.
+            extrapolate: Whether to go on, with a warning, from inputs or states that are unlike
+                those of training.
         """
         per_step = per_step or {}
         if not self.signature.feedback:
@@ -128,18 +234,27 @@ class Operator(nn.Module):
                     f"per_step['{name}'] must hold {steps} values of an input that is neither fed "
                     "back nor in inputs."
                 )
-        layouts = self.signature.inputs
-        current = as_fields({**inputs, **{name: v[0] for name, v in per_step.items()}}, layouts)
+        convert = partial(as_fields, layouts=self.signature.inputs, wide=self._needs_float64)
+        current = convert({**inputs, **{name: v[0] for name, v in per_step.items()}})
         changes = [
-            as_fields(current | {name: v[step] for name, v in per_step.items()}, layouts)
+            convert(current | {name: v[step] for name, v in per_step.items()})
             for step in range(steps if per_step else 0)
         ]
-        seen = {name: torch.cat([change[name] for change in changes]) for name in per_step}
-        check_range(current | seen, self.signature, self.scales, extrapolate, stacklevel=2)
+        drift = Drift(self._range, current)
         states: list[Fields] = []
+        has_warned = has_overflowed = False
         for step in range(steps):
             current = batches.aligned(current | {name: changes[step][name] for name in per_step})
-            states.append(self.predict_in_chunks(current))
+            when = f" at step {step + 1}"
+            if not has_warned and (
+                complaint := self._range.complaint(current, when) or drift.complaint(current, step)
+            ):
+                self._object(complaint, extrapolate, stacklevel=2)
+                has_warned = True
+            states.append(self.predict_in_chunks(current, precise=True))
+            if not has_overflowed and (complaint := _not_finite(states[-1], when)):
+                self._object(complaint, extrapolate, stacklevel=2)
+                has_overflowed = True
             current = self.signature.advance(states[-1], current)
         return {
             name: torch.stack(torch.broadcast_tensors(*(state[name] for state in states)), dim=1)
@@ -164,18 +279,29 @@ class Operator(nn.Module):
         else:
             model = copy.deepcopy(model)
         verdict = {key: self.metrics[key] for key in ("failed", "warning") if key in self.metrics}
-        return Operator(model, signature, self.scales, {"origin": self.metrics} | verdict)
+        limits = moved_limits(self.limits, signature, getattr(problem, "discrete", None))
+        metrics = {"origin": self.metrics} | verdict
+        return Operator(model, signature, self.scales, metrics, self.proportion, limits)
 
     def save(self, path: str | Path) -> None:
         """Write one HDF5 file that ``fx.load`` reads; in a folder, it is ``operator.h5``."""
         files.write(
-            path, self.model, signature=self.signature, scales=self.scales, metrics=self.metrics
+            path, self.model, signature=self.signature, metrics=self.metrics, **self.state()
         )
 
     def export(self, path: str | Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a ``torch.export`` program, from fields to fields, that runs without fxpils."""
         example = {n: torch.ones(2, i.size, dtype=dtype) for n, i in self.signature.inputs.items()}
-        files.export(path, self.model, self.predict, example)
+        files.export(path, self.model, partial(self.predict, precise=True), example)
+
+
+def _not_finite(solution: Fields, when: str = "") -> str | None:
+    if found := batches.first_not_finite(solution):
+        return (
+            f"The prediction of '{found[0]}' for sample {found[1]}{when} is NaN or infinite. Check "
+            "the inputs' units, and pass float64 values if they are extreme."
+        )
+    return None
 
 
 def _outline(signature: Signature) -> str:
@@ -201,4 +327,5 @@ def load(path: str | Path, model: nn.Module | None = None) -> Operator:
     model = files.restore_network(content, model, path)
     if warning := content["metrics"].get("warning"):
         warnings.warn(f"{path}: {warning}", stacklevel=2)
-    return Operator(model, content["signature"], content["scales"], content["metrics"])
+    keys = ("signature", "scales", "metrics", "proportion", "limits")
+    return Operator(model, *(content[key] for key in keys))

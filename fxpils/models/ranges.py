@@ -1,58 +1,177 @@
-"""A warning for inputs unlike any that an operator was trained on."""
+"""The check for inputs unlike any that an operator was trained on."""
 
 import warnings
+from typing import Any
 
 import numpy as np
+import torch
 
+from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
+from fxpils.discrete.limits import Limits, Summary
+from fxpils.discrete.proportion import LoadSize
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
-from fxpils.errors import RangeError
 
-# How far an input may leave the range, in units of its width. The range of a time step's state
-# is known from a few trajectories only.
-MARGIN = 0.25
-STATE_MARGIN = 1.0
+# Units that are too large put a field this near zero. What is smaller still is a rounded zero.
+WRONG_UNITS = (1e-14, 1e-5)
+GROWTH = 2.0  # How far a proportional roll-out may outgrow what it was within the horizon.
 
 
 class RangeWarning(UserWarning):
-    """An input lies far outside the training range, perhaps because of its units."""
+    """An input is unlike those of training, so the prediction is unreliable."""
 
 
-def check_range(
-    inputs: Fields,
-    signature: Signature,
-    scales: dict[str, Scale],
-    extrapolate: bool,
-    stacklevel: int,
-) -> None:
-    for name, layout in signature.inputs.items():
-        values = inputs[name].numpy(force=True)
-        if not len(values):
-            return
-        least, most = values.min(axis=0), values.max(axis=0)
-        for part in layout.parts:
-            scale, read = scales[part.name], signature.is_read[name][part.dofs]
-            low = least[part.dofs].min(axis=0, where=read, initial=np.inf)
-            high = most[part.dofs].max(axis=0, where=read, initial=-np.inf)
-            if read.any() and _is_outside(low, high, scale, name in signature.feedback):
-                message = (
-                    f"The input '{part.name}' spans {low.min():.3g} to {high.max():.3g}, far from "
-                    f"the {scale.low.min():.3g} to {scale.high.max():.3g} seen in training, so "
-                    "the prediction is unreliable. Check its units."
+class RangeCheck:
+    """An operator's limits, on its mesh.
+
+    Attributes:
+        size: That of the loads, if there are any.
+        states: The parts that are fed back, if their roll-outs were surveyed.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        scales: dict[str, Scale],
+        limits: dict[str, Limits],
+        size: LoadSize | None,
+    ) -> None:
+        self.size, self._loads, self._feedback = (
+            size,
+            size.loads if size else [],
+            signature.feedback,
+        )
+        self.states: list[tuple[Summary, Limits]] = []
+        self._parts: list[tuple[Summary, np.ndarray]] = []
+        for name, layout in signature.inputs.items():
+            for part in layout.parts:
+                own = limits[part.name]
+                summary = Summary(signature, name, part, scales[part.name], own.groups)
+                if len(summary.present):
+                    self._parts.append((summary, summary.most(own)))
+                    self.states += [(summary, own)] if own.horizon else []
+
+    def complaint(self, inputs: Fields, when: str = "") -> str | None:
+        """What is wrong with the first input that is beyond its limits."""
+        if not batches.batch_size(inputs):
+            return None
+        with torch.no_grad(), np.errstate(all="ignore"):
+            return batches.inspect(lambda plain: self._complaint(plain, when), inputs)
+
+    def _complaint(self, inputs: Fields, when: str) -> str | None:
+        sizes = None
+        if self.size:
+            sizes = self.size(inputs).numpy(force=True)
+        for summary, most in self._parts:
+            values, is_load = inputs[summary.name].numpy(force=True), summary.name in self._loads
+            found = summary(values, sizes if is_load else None)
+            beyond = found > most
+            if beyond.any():
+                if is_load and sizes is not None:
+                    # Loads that vanish, or have decayed to the last digits, are exact.
+                    precision = np.finfo(values.dtype)
+                    largest = np.abs(values).max(axis=1, keepdims=True)
+                    beyond &= np.minimum(largest, np.abs(sizes)) > precision.tiny / precision.eps
+                for sample, column in np.argwhere(beyond)[:1]:
+                    size = sizes[sample, 0] if is_load and sizes is not None else None
+                    cause = _cause(summary, found[sample], most, column, size)
+                    return f"The input '{summary.part.name}' of sample {sample}{when} {cause}"
+            if summary.part.dofs.size > 1 and not is_load and summary.name not in self._feedback:
+                _warn_of_units(summary, found)
+        return None
+
+
+class Drift:
+    """Follows one roll-out, whose states must stay closer to training once past the horizon.
+
+    Limits leave room for the rarest sample, and a growing state looks ordinary once divided by
+    its size. Either would let errors add up for many steps.
+    """
+
+    def __init__(self, check: RangeCheck, initial: Fields) -> None:
+        self._size, self._states, self._initial = check.size, check.states, initial
+        self._driving: Any = 0.0
+        self._started: Any = 0  # The step from which each sample's horizon counts.
+        self._allowed: dict[str, Any] = {
+            summary.part.name: GROWTH if self._size else limits.visited
+            for summary, limits in self._states
+        }
+
+    def complaint(self, inputs: Fields, step: int) -> str | None:
+        if not self._states:
+            return None
+        with torch.no_grad(), np.errstate(all="ignore"):
+            reached = (
+                self._gain(inputs, step) if self._size else batches.inspect(self._ends, inputs)
+            )
+        horizon = self._states[0][1].horizon
+        for name, values in reached.items():
+            own = np.where(step <= self._started + horizon, values, np.nan)
+            self._allowed[name] = np.fmax(self._allowed[name], GROWTH * own if self._size else own)
+            for sample, _ in np.argwhere(values > self._allowed[name])[:1]:
+                return (
+                    f"The input '{name}' of sample {sample} at step {step + 1} has moved beyond "
+                    f"the states of the {horizon} steps that training covered. Train with a longer "
+                    "horizon."
                 )
-                if not extrapolate:
-                    raise RangeError(f"{message} To predict anyway, pass extrapolate=True.")
-                warnings.warn(message, RangeWarning, stacklevel=stacklevel + 1)
+        return None
+
+    def _ends(self, inputs: Fields) -> dict[str, np.ndarray]:
+        ends = {s.part.name: s.ends(inputs[s.name].numpy(force=True)) for s, _ in self._states}
+        return {name: np.hstack([-low, high]) for name, (low, high) in ends.items()}
+
+    def _gain(self, inputs: Fields, step: int) -> dict[str, np.ndarray]:
+        """The size of the loads, over the most that it has been with the initial state.
+
+        A load that is switched on starts the roll-out anew.
+        """
+        assert self._size is not None
+        unmoved = batches.aligned(inputs | {s.name: self._initial[s.name] for s, _ in self._states})
+        now, driving = batches.inspect(
+            lambda sizes: [np.abs(size.numpy(force=True)) for size in sizes.values()],
+            {"now": self._size(inputs), "driving": self._size(unmoved)},
+        )
+        self._started = np.where(driving > GROWTH * self._driving, step, self._started)
+        self._driving = np.maximum(self._driving, driving)
+        return {self._states[0][0].part.name: now / self._driving}
 
 
-def _is_outside(low: np.ndarray, high: np.ndarray, scale: Scale, is_state: bool) -> bool:
-    if scale.logarithmic:
-        factor = (scale.high / scale.low) ** MARGIN
-        return bool((low < scale.low / factor).any() or (high > scale.high * factor).any())
-    trained = max(np.abs(scale.low).max(), np.abs(scale.high).max())
-    margin = (STATE_MARGIN if is_state else MARGIN) * (scale.high - scale.low) + 1e-6 * trained
-    # Units that are too large put a value near zero, which a range around zero contains. But a
-    # state may decay, and what is smaller still is a rounded zero.
-    tiny = not is_state and 1e-14 * trained < max(-low.min(), high.max()) < 1e-5 * trained
-    return bool(tiny or (low < scale.low - margin).any() or (high > scale.high + margin).any())
+def _cause(
+    summary: Summary, found: np.ndarray, most: np.ndarray, column: int, size: float | None
+) -> str:
+    count, factor = len(summary.present), 1.0 if size is None else size
+    if column < 2 * count:
+        value = factor * found[column] * (-1 if column < count else 1)
+        low, high = sorted(factor * most[column % count :: count][:2] * [-1, 1])
+        beside = "" if size is None else " for loads of this overall size"
+        return (
+            f"reaches {value:.4g}, outside the {low:.4g} to {high:.4g} that training covered"
+            f"{beside}. Check its units, or train on a wider distribution."
+        )
+    if column < 3 * count:
+        return (
+            f"varies by {abs(factor) * found[column]:.3g} where it was uniform in training. Check "
+            "that its values are in the stored order, or train on a field that varies."
+        )
+    if column == 3 * count:
+        return (
+            f"lies {found[column]:.3g} standard deviations from its training mean on average; the "
+            f"limit is {most[column]:.3g}. Check its units, or train on a wider distribution."
+        )
+    return (
+        "is rougher than any field in training. Check that its values are in the stored order, or "
+        "train on rougher fields."
+    )
+
+
+def _warn_of_units(summary: Summary, found: np.ndarray) -> None:
+    """Such a field is in range and its prediction is right, as an optimiser's first step needs."""
+    largest = found[:, : 2 * len(summary.present)].max()
+    if WRONG_UNITS[0] * summary.magnitude < largest < WRONG_UNITS[1] * summary.magnitude:
+        warnings.warn(
+            f"The input '{summary.part.name}' is at most {largest:.3g}, against "
+            f"{summary.magnitude:.3g} in training. Check its units.",
+            RangeWarning,
+            stacklevel=9,
+        )

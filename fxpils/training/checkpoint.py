@@ -55,7 +55,7 @@ class Checkpoints:
             "settings": self._settings,
             "facts": self._facts,
             "probes": self._probes,
-            "scales": trainer.operator.scales,
+            **trainer.operator.state(),
             "state": state,
         }
         try:
@@ -112,4 +112,5 @@ class Checkpoints:
 
 def _restored(operator: Operator, content: dict[str, Any]) -> Operator:
     """The operator with all, besides its weights, that gives the checkpoint's weights meaning."""
-    return Operator(operator.model, operator.signature, content["scales"], operator.metrics)
+    operator.restore(content)
+    return operator

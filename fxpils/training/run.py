@@ -159,7 +159,7 @@ def _set_up(
         )
     display.print(table(describe_set_up(problem)))
     torch.default_generator.manual_seed(int(settings.seed))
-    operator = operator_to_train(problem, model)
+    operator = operator_to_train(problem, model, settings.loss)
     assert settings.schur_weight is not None  # _with_defaults has filled it in.
     choice = (settings.loss, settings.preconditioner, settings.schur_weight)
     loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
@@ -197,6 +197,7 @@ def _take_steps(
                 _mark_unfinished(trainer, resumable=folder is not None)
         if checkpoints:
             checkpoints.save(trainer)
+        operator.survey(trainer.problem.discrete)
         if folder and not was_tested:  # The test can take long, or be cut short.
             trainer.ranks.on_first(lambda: folder.save_operator(operator))
         stop = max(trainer.ranks.collect(received()))
@@ -237,7 +238,7 @@ def _finish(
         if example:
             folder.save_example(operator, example)
         folder.publish()
-        if report and (further := report(trainer.problem, operator, folder.path)):
+        if report and (further := report(trainer.problem, operator.lenient(), folder.path)):
             further = json.loads(json.dumps(further, default=_plain))
             display.print(table(further.items()))
             kept = VERDICT if trainer.history.failure else ()
