@@ -1,11 +1,13 @@
 """Runs that are stopped, killed, short of disk space or in each other's way."""
 
 import resource
+import shutil
 import signal
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import test_stored_files as stored
 import tiny
 import torch
 import ufl
@@ -146,6 +148,18 @@ def test_weights_resume_with_the_scales_that_they_were_trained_with(tmp_path, mo
     }
     monkeypatch.setattr(fx.Problem, "scales", other)
     torch.testing.assert_close(train(problem, tmp_path, resume=True)(inputs), expected)
+
+
+def test_a_version_1_run_takes_its_scales_and_verdict_from_its_operator(tmp_path, monkeypatch):
+    shutil.copy(stored.STORED / "checkpoint.h5", tmp_path)
+    shutil.copy(stored.STORED / "lattice.h5", tmp_path / "operator.h5")
+    problem, (inputs, arrays) = fx.load_problem(stored.STORED / "problem.h5"), stored.expected()
+    other = {name: replace(s, scale=3 * s.scale) for name, s in problem.scales.items()}
+    monkeypatch.setattr(type(problem), "scales", other)
+    model = fx.LatticeNet(problem, **stored.NETWORKS["lattice"])
+    operator = train(problem, tmp_path, model, resume=True, batch=2)
+    torch.testing.assert_close(operator(inputs)["u"], arrays["lattice"])
+    assert operator.metrics["failed"]
 
 
 def test_damaged_checkpoint_is_refused(problem, tmp_path):
