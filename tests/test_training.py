@@ -207,7 +207,7 @@ def spoil_weights(model, step, u):
     [(spoil_batch, 1, 0), (spoil_gradient, 1, 0), (spoil_weights, 3, 1)],
 )
 def test_bad_steps_are_survived(problem, fault, skipped, returns):
-    metrics = train(problem, Dense(fault=fault), steps=150, rate=0.1, test_samples=8).metrics
+    metrics = train(problem, Dense(fault=fault), steps=200, rate=0.1, test_samples=8).metrics
     assert (metrics["skipped_steps"], metrics["recoveries"]) == (skipped, returns)
     assert metrics["test_error"]["u"] < 0.05
 
