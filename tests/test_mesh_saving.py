@@ -83,6 +83,19 @@ def test_orphans_are_left_out_if_the_script_says_so(tmp_path):
     assert total(read_mesh(written(tmp_path / "a.geo", SQUARE + script)), "floor") == approx(1)
 
 
+def test_a_surface_that_gmsh_fails_to_mesh_is_refused(tmp_path):
+    crossed = f"""{SQUARE}
+    Point(5) = {{0, 0, 0, 2.5}}; Point(6) = {{40, 5, 0, 0}}; Point(7) = {{40, 5, 10, 0}};
+    Point(8) = {{0, 10, 0, 2.5}};
+    Line(5) = {{5, 6}}; Line(6) = {{6, 7}}; Line(7) = {{8, 7}}; Line(8) = {{5, 8}};
+    Curve Loop(2) = {{5, 6, -7, -8}}; Plane Surface(2) = {{2}};
+    """
+    with pytest.raises(InputError, match="could not mesh surface 2"):
+        read_mesh(written(tmp_path / "a.geo", crossed))
+    scaffolding = crossed + "Physical Surface(1) = 1;"
+    assert total(read_mesh(written(tmp_path / "a.geo", scaffolding))) == approx(1)
+
+
 @pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e6, 0), (1e-6, 1e5), (40, 1e5)])
 def test_size_and_place_do_not_matter(readings, scale, shift):
     script = f"""{SQUARE}

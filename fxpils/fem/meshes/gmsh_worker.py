@@ -61,6 +61,7 @@ def open_mesh(path: str, legacy: bool) -> dict[str, Any]:
 
 
 def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) -> dict[str, Any]:
+    gmsh.logger.start()
     gmsh.open(path)
     dim = max([min(gmsh.model.getDimension(), max_dim), *dict(gmsh.model.getPhysicalGroups())])
     if not (scale := abs(gmsh.option.getNumber("Mesh.ScalingFactor"))):
@@ -80,6 +81,7 @@ def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) 
         gmsh.model.mesh.generate(dim)
     elif order is not None:
         gmsh.model.mesh.setOrder(order)
+    refuse_unmeshed_parts(dim)
     if size is not None:
         refuse_other_sizes(size)
     return export(gmsh.model)
@@ -126,6 +128,20 @@ def refuse_too_many_cells(dim: int, scale: float) -> None:
             f"an element size of {scale * size:g} gives about {count:.0e} cells, and the limit is "
             f"{MAX_CELLS:,}. The geometry is {scale * width:g} across; choose a larger size"
         )
+
+
+def refuse_unmeshed_parts(dim: int) -> None:
+    """gmsh only warns of a surface or volume that it fails to fill, and leaves a hole."""
+    model, kind = gmsh.model, "volume" if dim == 3 else "surface"
+    warning = f"Warning: No elements in {kind}"
+    if dim < 2 or not any(line.startswith(warning) for line in gmsh.logger.get()):
+        return
+    for _, tag in model.getEntities(dim):
+        wanted = not model.getPhysicalGroups(dim) or len(model.getPhysicalGroupsForEntity(dim, tag))
+        if wanted and not len(model.mesh.getElementTypes(dim, tag)):
+            sys.exit(
+                f"it could not mesh {kind} {tag}. Check that its boundary does not cross itself"
+            )
 
 
 def refuse_other_sizes(size: float) -> None:
