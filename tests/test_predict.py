@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import ufl
 from dolfinx import fem
-from operators import HIDDEN, diffusion, flow, heat, hiding, square, untrained
+from operators import HIDDEN, diffusion, flow, heat, hiding, square, surveyed, untrained
 
 import fxpils as fx
 from fxpils.cli.commands import run
@@ -29,9 +29,9 @@ def screened():
     return fx.Problem(F, u, inputs={"f": fx.GaussianField(f, 0.5)})
 
 
-def prepare(problem, count=3):
+def prepare(problem, count=3, make=untrained):
     """Saves an operator and inputs; returns those and the prediction."""
-    operator, inputs = untrained(problem), problem.sample(count, seed=0)
+    operator, inputs = make(problem), problem.sample(count, seed=0)
     operator.save("operator.h5")
     np.savez("in.npz", **inputs)
     return {name: values.numpy() for name, values in inputs.items()}, operator(inputs)
@@ -170,6 +170,18 @@ def test_the_parts_of_a_mixed_input_keep_their_precision():
     assert np.load("out.npz")["u"].dtype == np.float32
 
 
+def test_values_in_another_order_are_refused_until_they_have_coordinates(capsys):
+    inputs, expected = prepare(screened(), make=surveyed)
+    points = screened().unknowns["u"].function_space.tabulate_dof_coordinates()
+    order = np.random.default_rng(0).permutation(len(points))
+    np.savez("in.npz", f=inputs["f"][:, order])
+    message = refusal("predict . in.npz out.npz", capsys)
+    assert "'f_points'" in message and "--extrapolate" in message
+    np.savez("in.npz", f=inputs["f"][:, order], f_points=points[order])
+    run(["predict", ".", "in.npz", "out.npz"])
+    np.testing.assert_allclose(np.load("out.npz")["u"], expected["u"], atol=1e-6)
+
+
 def test_files_of_other_kinds_are_refused_with_a_remedy(capsys):
     prepare(heat())
     np.save("one.npy", np.zeros(81))
@@ -264,5 +276,6 @@ def test_extrapolation_is_refused_unless_asked_for(capsys, problem, name, option
     assert f"'{name}'" in message and "--extrapolate" in message and "_points" not in message
     assert not Path("out.npz").exists()
     run([*words.split(), "--extrapolate"])
-    assert capsys.readouterr().err.startswith(f"Warning: The input '{name}' spans 200 to 200")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"Warning: The input '{name}'") and "reaches 200" in line
     assert Path("out.npz").exists()

@@ -64,8 +64,8 @@ def predict_file(
     except RangeError as error:
         message = str(error).replace("extrapolate=True", "--extrapolate")
         for name in unplaced:
-            if f"'{name}'" in message:
-                message += f" If its nodes are in another order, add them as '{name}_points'."
+            if f"'{name}'" in message and "stored order" in message:
+                message += f" Values in another order need their coordinates in '{name}_points'."
         raise RangeError(message) from None
     write = _write_xdmf if suffix in xdmf.SUFFIXES else _write_arrays
     try:
