@@ -35,7 +35,7 @@ PROBLEMS = {
 
 def nearly(problem, inputs, error):
     """The solution, and a prediction that is off by a smooth field and by noise."""
-    exact, wrong = problem.solve(inputs), untrained(problem)(inputs)
+    exact, wrong = problem.solve(inputs), untrained(problem)(inputs, extrapolate=True)
     noisy = {n: (wrong[n] + x * torch.randn_like(x)) for n, x in exact.items()}
     return exact, {name: x + error * noisy[name] for name, x in exact.items()}
 

@@ -1,5 +1,6 @@
 """Offsets and scales that bring fields in any units to order one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,29 +70,39 @@ def _spans_decades(values: np.ndarray) -> bool:
     return bool(np.abs(median - logs.mean(axis=0)).sum() < np.abs(median - arithmetic).sum())
 
 
-def unknown_scales(parts: list[Part], solutions: np.ndarray, units: np.ndarray) -> dict[str, Scale]:
+def unknown_scales(
+    parts: list[Part], solutions: np.ndarray, uncertainty: Callable[[], np.ndarray]
+) -> dict[str, Scale]:
     """Each unknown part's mean, and one spread for all its components, from a few solutions.
 
     Args:
         parts: The stacked parts.
         solutions: ``(samples, dofs)``, stacked.
-        units: For each dof, a value that is as significant as that of any other. A part that
-            never varies takes its scale from the rest through these.
+        uncertainty: Finds, alike, what the solutions would be if the terms of their equations
+            did not cancel. That gives a size to a part that is zero.
     """
-    scales, significance = {}, {}
+    scales = {}
     for part in parts:
         values = solutions[:, part.dofs]
-        weights = part.mass.diagonal() / part.mass.diagonal().sum()
-        offset = weights @ values.mean(axis=0)
-        spread = np.sqrt(weights @ np.square(values - offset).mean(axis=(0, 2)))
+        offset, spread = _moments(part, values)
+        if is_flat(part, solutions):
+            size = np.abs(offset).max() or _moments(part, uncertainty()[:, part.dofs])[1]
+            spread = 1e-2 * size or 1.0  # With no term in its equations, it has no size at all.
         scale = np.full(part.components, spread)
         scales[part.name] = Scale(offset, scale, False, values.min((0, 1)), values.max((0, 1)))
-        significance[part.name] = max(spread, np.abs(offset).max()) / np.median(units[part.dofs])
-    for part in parts:
-        comparable = max(significance.values()) * np.median(units[part.dofs])
-        if scales[part.name].scale[0] <= ROUNDING * comparable:
-            scales[part.name].scale[:] = 1e-2 * comparable or 1.0
     return scales
+
+
+def is_flat(part: Part, solutions: np.ndarray) -> bool:
+    """Whether a part is one constant in all of the stacked solutions."""
+    offset, spread = _moments(part, solutions[:, part.dofs])
+    return spread <= ROUNDING * np.abs(offset).max()
+
+
+def _moments(part: Part, values: np.ndarray) -> tuple[np.ndarray, float]:
+    weights = part.mass.diagonal() / part.mass.diagonal().sum()
+    offset = weights @ values.mean(axis=0)
+    return offset, np.sqrt(weights @ np.square(values - offset).mean(axis=(0, 2)))
 
 
 def is_logarithmic(layout: Layout, scales: dict[str, Scale]) -> bool:
@@ -108,7 +119,7 @@ def squared_units(signature: Signature, scales: dict[str, Scale]) -> dict[str, f
 
 def relative(errors: Tensor, references: Tensor, unit: float) -> Tensor:
     """Relative errors from squared norms. Where the reference is zero, ``unit`` stands in."""
-    return (errors / torch.where(references > 1e-14 * unit, references, unit)).sqrt()
+    return (errors / torch.where(references > 1e-28 * unit, references, unit)).sqrt()
 
 
 class Scaling:

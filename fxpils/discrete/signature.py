@@ -64,6 +64,19 @@ class Signature:
             start += layout.size
         return parts
 
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each stacked dof, the index of its part."""
+        owners = np.empty(self.size, int)
+        for index, part in enumerate(self.stacked_parts()):
+            owners[part.dofs] = index
+        return owners
+
+    @cached_property
+    def membership(self) -> np.ndarray:
+        """``owners`` as a matrix, ``(dofs, parts)``, which sums over each part."""
+        return np.eye(self.owners.max() + 1)[self.owners]
+
     def stack(self, solution: Fields) -> Tensor:
         """All unknowns side by side, in the order of the Jacobian's rows."""
         blocks = [solution[name] for name in self.unknowns]

@@ -23,6 +23,9 @@ NONLINEARITY = 0.25
 LARGEST_REMAINDER = 5e-5
 ROUNDING = 1e-12  # An error that is none.
 NUDGE = 1e-6  # The distance between two states whose residuals give the Jacobian's action.
+# A part that is far smaller than its scale, or than its error, is lost in those allowances.
+SMALLEST_SOLUTION = 1e-6
+LARGEST_ERROR = 10.0
 MOST_STEPS = 40
 MOST_LINEARISATIONS = 3
 DOFS_AT_ONCE = 200_000
@@ -41,6 +44,7 @@ class ErrorEstimator:
         design = Design("lu", "mass") if direct else Design("auto")
         self._metric = design.build(problem, *first_states(problem), use_form=not direct)
         self._norm = solution_norm(problem.signature, problem.scales)
+        self._membership = torch.from_numpy(problem.signature.membership)
 
     def __call__(self, solution: Fields, inputs: Fields) -> Fields:
         signature = self._signature
@@ -77,13 +81,15 @@ class ErrorEstimator:
                 break
             # Far from the solution, one linearisation misjudges the distance.
             residual = self._residual(better[rows], given)
-            remaining = gain * self._size(self._preconditioner(given)(residual))
-            done = remaining <= NONLINEARITY * self._size((state - better)[rows]) + ROUNDING
-            settled[rows] = done[:, 0]
-            again = (remaining.isfinite() & ~done)[:, 0]
+            remaining = gain * self._sizes(self._preconditioner(given)(residual))
+            done = remaining <= NONLINEARITY * self._sizes((state - better)[rows]) + ROUNDING
+            settled[rows] = done.all(dim=1)
+            again = remaining.isfinite().all(dim=1) & ~settled[rows]
             rows, residual = rows[again], residual[again]
             if not len(rows):
                 break
+        least = (self._sizes(state - better) / LARGEST_ERROR).clamp(min=SMALLEST_SOLUTION)
+        settled &= (self._sizes(better) > least).all(dim=1)
         for row in torch.nonzero(~settled)[:, 0].tolist():
             better[row] = self._solved(state[[row]], batches.select(inputs, [row]))
         return better
@@ -131,11 +137,11 @@ class ErrorEstimator:
             remainder = remainder - length * image
 
             gains[rows] = torch.maximum(gains[rows], self._size(direction))
-            remaining = gains[rows] * self._size(remainder)
-            allowed = (REDUCTION * self._size(steps[rows])).clamp(max=LARGEST_REMAINDER)
-            done = remaining <= allowed + ROUNDING
+            remaining = gains[rows] * self._sizes(remainder)
+            allowed = (REDUCTION * self._sizes(steps[rows])).clamp(max=LARGEST_REMAINDER)
+            done = (remaining <= allowed + ROUNDING).all(dim=1)
             if done.any():  # Those rows leave the batch.
-                left = ~done[:, 0]
+                left = ~done
                 rows, remainder = rows[left], remainder[left]
                 if not len(rows):
                     break
@@ -147,6 +153,10 @@ class ErrorEstimator:
 
     def _size(self, x: Tensor) -> Tensor:
         return self._inner(x, x).clamp(min=1e-300).sqrt()
+
+    def _sizes(self, x: Tensor) -> Tensor:
+        """That of each part, ``(batch, parts)``."""
+        return ((x * self._norm(x)) @ self._membership).clamp(min=0).sqrt()
 
     def _inner(self, x: Tensor, y: Tensor) -> Tensor:
         return (x * self._norm(y)).sum(dim=1, keepdim=True)

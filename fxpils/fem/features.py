@@ -58,4 +58,6 @@ def boundary_features(
 def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
     # In 3D multigrid's set-up costs more than the few iterations that it saves.
     options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc" if nodes.tdim == 3 else "hypre"}
-    return PetscSolver(sp.csr_array(matrix), options).solve(right.T).T
+    # PETSc's test for a zero pivot is absolute. A power of two changes no digit.
+    unit = np.exp2(np.log2(matrix.diagonal().mean()).round())
+    return PetscSolver(sp.csr_array(matrix / unit), options).solve(right.T / unit).T

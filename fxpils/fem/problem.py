@@ -1,11 +1,11 @@
 """A UFL form and what varies in it, as a problem to train on."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import scipy.sparse as sp
+import numpy as np
 import torch
 import ufl
 from dolfinx import fem
@@ -14,11 +14,11 @@ from torch import Tensor
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields, Layout
 from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem, DiscreteProblem, Stream
-from fxpils.discrete.scales import Scale, input_scales, unknown_scales
+from fxpils.discrete.scales import Scale, input_scales, is_flat, unknown_scales
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
 from fxpils.fem import arguments
-from fxpils.fem.assembler import Assembler, sample_at
+from fxpils.fem.assembler import Assembler, Sample, sample_at
 from fxpils.fem.boundary import Boundary
 from fxpils.fem.distributions.base import Distribution
 from fxpils.fem.estimation import ErrorEstimator
@@ -26,8 +26,8 @@ from fxpils.fem.features import boundary_features
 from fxpils.fem.forms import discretize
 from fxpils.fem.frozen import Frozen, other_coefficients
 from fxpils.fem.functional import batched_functional
-from fxpils.fem.newton import Newton, restricted, roughness
-from fxpils.fem.nullspace import set_gauges
+from fxpils.fem.newton import Newton, restricted
+from fxpils.fem.nullspace import Probes, set_gauges
 from fxpils.fem.saving import save_on_any_rank
 from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
@@ -39,8 +39,11 @@ from fxpils.saved import save_problem
 
 SCALE_SOLVES = 4
 """The number of samples whose solutions give the unknowns their scales."""
-NULL_SPACE_PROBES = 4
-"""The number of Jacobians that a constant must be undetermined in."""
+MOST_SCALE_SOLVES = 32
+UNREPRESENTATIVE = 1e-3
+"""Those samples are not enough if their loads all stay under this fraction of the usual."""
+PROBED_SAMPLES = 32
+"""The number of samples in whose mean a term may show that rules out a null space."""
 
 Given = Mapping[str, Any]
 """Fields as tensors, arrays, Functions, Constants, numbers or formulas."""
@@ -126,18 +129,15 @@ class Problem(BaseProblem):
         self._screen = Screen(
             self.discrete, blocks, self._varying, self._first_iterates, self.solve
         )
-        set_gauges(self.signature, self._probe_jacobians())
+        set_gauges(self.signature, Probes(self._assembler, self.signature, self._probed_samples))
 
-    def _probe_jacobians(self) -> list[sp.csr_array]:
-        """Jacobians at a few inputs and states, since a term can vanish at any single one."""
-        count = NULL_SPACE_PROBES if self.jacobian_reads else 1
-        inputs = self.discrete.sample(count, Stream.SURVEY.generator())
-        jacobians = []
-        for index, state in enumerate(self._start(inputs).numpy()):
-            self._assembler.set_inputs(sample_at(inputs, index))
-            matrix = self._assembler.jacobian(state + index % 2 * roughness(state))
-            jacobians.append(restricted(matrix, self.signature).jacobian)
-        return jacobians
+    def _probed_samples(self) -> list[tuple[Sample, np.ndarray]]:
+        varies = not self.jacobian_reads.isdisjoint(self.signature.inputs)
+        drawn = self.discrete.sample(PROBED_SAMPLES if varies else 3, Stream.SURVEY.generator())
+        inputs = {name: torch.cat([x[:3], x.mean(0, keepdim=True)]) for name, x in drawn.items()}
+        inputs = inputs if self.jacobian_reads else batches.select(inputs, [0])
+        states = self._start(inputs).numpy()
+        return [(sample_at(inputs, index), state) for index, state in enumerate(states)]
 
     @property
     def jacobian_reads(self) -> set[str]:
@@ -266,16 +266,39 @@ class Problem(BaseProblem):
     @cached_property
     def _scales(self) -> dict[str, Scale]:
         inputs = self.discrete.survey(Stream.SURVEY.generator())
-        self._screen.check(inputs)
-        few = batches.select(inputs, slice(SCALE_SOLVES))
-        states = self.trajectory(few, self.discrete.horizon)
-        solutions = batches.concatenate(states)
-        units = self.linearize(batches.select(solutions, [0]), batches.select(few, [0])).stiffness
+        loads, parts = self._screen.check(inputs), self.signature.stacked_parts()
+        few, solutions = self._rolled_out(inputs, list(range(SCALE_SOLVES)))
+        if any(is_flat(part, self.signature.stack(solutions).numpy()) for part in parts):
+            # A load that is seldom on may hide behind a steady one, which a solution balances.
+            loads = self._screen.loads(inputs, batches.select(solutions, [0]))
+        if overlooked := _overlooked(loads):
+            more = self._rolled_out(inputs, overlooked)
+            few, solutions = map(batches.concatenate, zip((few, solutions), more, strict=True))
         stacked = self.signature.stack(solutions).numpy()
+
+        @cache
+        def uncertainty() -> np.ndarray:
+            first = enumerate(stacked[:SCALE_SOLVES])
+            return np.array([self.newton.uncertainty(sample_at(few, i), x) for i, x in first])
+
         for name, unknown in self.signature.feedback.items():
             inputs[name] = torch.cat([few[name], solutions[unknown]])
-        parts = self.signature.stacked_parts()
-        return input_scales(self.signature, inputs) | unknown_scales(parts, stacked, units**-0.5)
+        return input_scales(self.signature, inputs) | unknown_scales(parts, stacked, uncertainty)
+
+    def _rolled_out(self, inputs: Fields, samples: list[int]) -> tuple[Fields, Fields]:
+        """Those samples, and their solutions at all time steps."""
+        few = batches.select(inputs, samples)
+        return few, batches.concatenate(self.trajectory(few, self.discrete.horizon))
+
+
+def _overlooked(loads: Tensor) -> list[int]:
+    """Samples that load a part which the first few leave all but unloaded."""
+    samples: list[int] = []
+    for load in loads.T:
+        usual = load.square().mean().sqrt()
+        if load[:SCALE_SOLVES].max() < UNREPRESENTATIVE * usual:
+            samples += torch.nonzero(load >= usual)[:SCALE_SOLVES, 0].tolist()
+    return list(dict.fromkeys(samples))[: MOST_SCALE_SOLVES - SCALE_SOLVES]
 
 
 class LinearProblem(Problem):

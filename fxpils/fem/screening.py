@@ -1,7 +1,9 @@
 """Finds input samples that have no solution, before any training."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import ufl
@@ -40,7 +42,8 @@ class Screen:
     start: Callable[[Fields], Fields]
     solve: Callable[[Fields], Fields]
 
-    def check(self, inputs: Fields) -> None:
+    def check(self, inputs: Fields) -> Tensor:
+        """Refuse what has no solution, and return the samples' ``loads`` at the first iterates."""
         batches.check_finite(inputs)
         for name in self.blocks:
             self._check_ellipticity(name, inputs)
@@ -54,8 +57,25 @@ class Screen:
                     f"The form is NaN or infinite for samples of {_ranges(list(inputs), suspect)}. "
                     f"{REMEDY} If they are, give the unknown initial values where it is defined."
                 ) from error
-        if summaries["imbalance"].any():  # The solve refuses it unless it is negligible.
-            self.solve(batches.select(inputs, [int(summaries["imbalance"].argmax())]))
+        for imbalance in summaries["imbalances"].T:
+            if imbalance.any():  # The solve refuses it unless it is negligible.
+                self.solve(batches.select(inputs, [int(imbalance.argmax())]))
+        return summaries["loads"]
+
+    def loads(self, inputs: Fields, state: Fields) -> Tensor:
+        """The size of the residual in each part's equations at one state, ``(samples, parts)``."""
+        chunks = (batches.aligned(chunk | state) for chunk in self._chunks(inputs))
+        residuals = (self.discrete.residual(chunk, chunk) for chunk in chunks)
+        return torch.cat([self._sizes(residual) for residual in residuals]).nan_to_num(0, 0)
+
+    def _sizes(self, residual: Fields) -> Tensor:
+        return torch.stack([r.abs() @ self._members[n].T for n, r in residual.items()]).sum(0)
+
+    @cached_property
+    def _members(self) -> Fields:
+        """For each unknown, ``(parts of all unknowns, dofs)``: which dofs make up which part."""
+        signature = self.discrete.signature
+        return signature.unstack(torch.from_numpy(signature.membership.T))
 
     def _chunks(self, inputs: Fields) -> Iterator[Fields]:
         """A few samples at a time, whose values in all cells stay small."""
@@ -63,18 +83,20 @@ class Screen:
         return batches.chunks(inputs, min(16, max(1, VALUES_AT_ONCE // cells.size)))
 
     def _summarise(self, inputs: Fields) -> Fields:
-        """Whether each sample's residual is finite, and its largest net source on a null space."""
-        residual, signature = (
-            self.discrete.residual(self.start(inputs), inputs),
-            self.discrete.signature,
-        )
-        finite = signature.stack(residual).isfinite().all(dim=1)
-        imbalance = torch.zeros(len(finite), dtype=torch.float64)
+        """Whether each sample's residual is finite, its size, and its net sources by part."""
+        signature = self.discrete.signature
+        residual = self.discrete.residual(self.start(inputs), inputs)
+        loads = self._sizes(residual)
+        imbalances = torch.zeros_like(loads)
         for name, constraint in signature.constraints.items():
-            if constraint.gauge:
-                net = constraint.gauge.modes.matrix.T @ residual[name].numpy().T
-                imbalance += torch.from_numpy(abs(net).max(axis=0)).nan_to_num()
-        return {"finite": finite, "imbalance": imbalance}
+            if gauge := constraint.gauge:
+                net = gauge.modes(residual[name], transpose=True).abs()
+                imbalances += net @ gauge.means(self._members[name]).T
+        return {
+            "finite": loads.isfinite().all(dim=1),
+            "loads": loads.nan_to_num(0, 0),
+            "imbalances": imbalances.nan_to_num(0, 0),
+        }
 
     def _check_ellipticity(self, name: str, inputs: Fields) -> None:
         form = principal_part(self.blocks[name], self.varying[name])
@@ -82,14 +104,14 @@ class Screen:
             return
         leading = discretize(form, self.varying)
         values = (leading(self.start(chunk) | chunk) for chunk in self._chunks(inputs))
-        signs = torch.cat([_signs(rows) for rows in values])
+        signs = torch.cat([self._signs(name, rows) for rows in values])
         if not (disputed := _disputed(signs)).any():
             return
         entry = signs[:, disputed.nonzero()[0, 0]]
         pair = batches.select(inputs, [int(entry.argmin()), int(entry.argmax())])
         if any(self.varying[unknown] in form.coefficients() for unknown in self.blocks):
             # The coefficient depends on the state, and a first iterate need not be physical.
-            signs = _signs(leading(self.solve(pair) | pair))
+            signs = self._signs(name, leading(self.solve(pair) | pair))
         if _disputed(signs).any():
             raise InputError(
                 f"The coefficient of the highest derivative of '{name}' changes sign with "
@@ -100,12 +122,17 @@ class Screen:
         read = {*form.coefficients(), *form.constants()}
         return [name for name in inputs if self.varying[name] in read]
 
-
-def _signs(values: Tensor) -> Tensor:
-    """The sign of each entry, or zero for what is only rounding in its row."""
-    values = values.nan_to_num(0, 0, 0)
-    rounding = 1e-12 * values.abs().amax(dim=1, keepdim=True)
-    return (values > rounding).to(torch.int8) - (values < -rounding).to(torch.int8)
+    def _signs(self, name: str, values: Tensor) -> Tensor:
+        """The sign of each leading coefficient, or zero for what is only rounding in its part."""
+        signature = self.discrete.signature
+        by_cell = values.nan_to_num(0, 0, 0).reshape(len(values), len(signature.mesh.cells), -1)
+        axes = signature.mesh.points.shape[1]
+        entries = [axes * math.prod(part.shape or ()) for part in signature.unknowns[name].parts]
+        signs = []
+        for own in by_cell.split(entries, dim=2):
+            rounding = 1e-12 * own.abs().amax(dim=(1, 2), keepdim=True)
+            signs.append((own > rounding).to(torch.int8) - (own < -rounding).to(torch.int8))
+        return torch.cat(signs, dim=2).flatten(1)
 
 
 def _disputed(signs: Tensor) -> Tensor:

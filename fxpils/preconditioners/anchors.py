@@ -13,7 +13,6 @@ from fxpils.discrete.fields import Fields, dof_volumes
 from fxpils.discrete.linear import Table
 from fxpils.discrete.scales import Scale, is_logarithmic
 from fxpils.discrete.signature import Signature
-from fxpils.preconditioners.system import balanced
 from fxpils.preconditioners.variation import Variation
 
 MOST_ANCHORS = 8
@@ -63,12 +62,12 @@ def find_anchors(
     if not names or count < 2:
         return None
     typical = variation.typical
+    rows, columns = typical.weights / typical.stiffness, 1 / typical.weights
     probes, logarithmic = {}, []
     for name in names:
         moved = [system.jacobian for system in variation.moved_by(name)]
-        effect = np.mean(
-            [sp.linalg.norm(balanced(j - typical.jacobian, typical.stiffness)) for j in moved]
-        )
+        changes = (sp.diags_array(rows) @ (j - typical.jacobian) * columns for j in moved)
+        effect = np.mean([sp.linalg.norm(change) for change in changes])
         dofs = _probed_dofs(signature, name)
         values = inputs[name][:, dofs].numpy()
         if is_logarithmic(signature.inputs[name], scales):

@@ -23,9 +23,11 @@ from fxpils.preconditioners.spectrum import (
     softness,
     spread,
 )
-from fxpils.preconditioners.system import System, balanced, rigid_modes
+from fxpils.preconditioners.system import System, rigid_modes
 
 SOFTEST = 3.0
+# PETSc tells a zero pivot by an absolute test, so entries further from one are scaled for it.
+ORDINARY_SIZES = 1e-6, 1e15
 
 
 @dataclass(eq=False)
@@ -98,6 +100,13 @@ def _bridge(
     return PetscMap(solver, Inspector(matrix, stiffness))
 
 
+def _multigrid_units(system: System, stiffness: np.ndarray) -> np.ndarray:
+    """What to balance a matrix with: constant in each part, which keeps its smooth modes."""
+    typical = np.array([np.median(stiffness[part.dofs]) for part in system.parts])
+    ordinary = ORDINARY_SIZES[0] < typical.min() and typical.max() < ORDINARY_SIZES[1]
+    return np.ones_like(stiffness) if ordinary else typical[system.owners]
+
+
 def _blocks(blocks: list[tuple[np.ndarray, LinearMap]]) -> LinearMap:
     if len(blocks) == 1 and (np.diff(blocks[0][0]) == 1).all():
         return blocks[0][1]
@@ -122,12 +131,13 @@ def approximate_inverse(system: System, method: Method, symmetric: bool) -> Prec
     rows = np.ones(len(system.free)) if factors is None else factors
     matrix = sp.csr_array(sp.diags_array(rows) @ system.regular(pin=method.direct))
     stiffness = system.stiffness * np.abs(rows)
-    # A factorisation pivots badly on rows in unlike units. Multigrid needs them as they are.
-    units = stiffness if method.direct else np.ones_like(rows)
-    bridge = _bridge(
-        balanced(matrix, units), stiffness / units, method, symmetric, system.parts, system.free
-    )
-    solver = _gauged(_scaled(bridge, units**-0.5, units**-0.5), system, slice(None))
+    # A factorisation pivots badly on rows in unlike units.
+    units = stiffness if method.direct else _multigrid_units(system, stiffness)
+    levels = np.ones_like(rows) if symmetric else system.weights / np.sqrt(system.stiffness)
+    before, after = units**-0.5 * levels, units**-0.5 / levels
+    scaled = sp.csr_array(sp.diags_array(before) @ matrix @ sp.diags_array(after))
+    bridge = _bridge(scaled, stiffness / units, method, symmetric, system.parts, system.free)
+    solver = _gauged(_scaled(bridge, before, after), system, slice(None))
 
     @cache
     def norm() -> LinearMap | None:
@@ -192,11 +202,12 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
     constraints = multipliers(system)
     dual = np.concatenate([part.dofs.ravel() for part in constraints])
     cycles: list[tuple[np.ndarray, LinearMap]] = []
-    contraction = 0.0
+    contraction, units = 0.0, _multigrid_units(system, stiffness)
     for part in system.parts:
         if part not in constraints:
             dofs = part.dofs.ravel()
-            block, sizes = matrix[dofs][:, dofs], stiffness[dofs]
+            unit = units[dofs]
+            block, sizes = matrix[dofs][:, dofs] / unit[0], stiffness[dofs] / unit
             cycle = _bridge(block, sizes, method, True, [part], system.free)
             if not (cycle.symmetric and is_definite(cycle, block)):
                 raise InputError(
@@ -206,7 +217,9 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
                 )
             eigenvalues = preconditioned_eigenvalues(cycle, SparseMap(block), sizes)
             contraction = max(contraction, float(np.abs(1 - eigenvalues).max()))
-            cycles.append((dofs, cycle))
+            cycles.append(
+                (dofs, cycle if unit[0] == 1 else Chain([Diagonal(Table(1 / unit)), cycle]))
+            )
 
     # The diagonal of C + B diag(A)⁻¹ Bᵀ follows the cell size and a varying viscosity.
     reciprocal = 1 / stiffness

@@ -12,11 +12,12 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import LinearMap
 from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem, Stream
-from fxpils.discrete.scales import Scaling
+from fxpils.discrete.scales import Scale, Scaling
 from fxpils.errors import InputError
 from fxpils.preconditioners.anchors import Anchors, find_anchors
 from fxpils.preconditioners.metric import Metric, solution_norm
 from fxpils.preconditioners.rescaling import Rescaling, fit_rescaling
+from fxpils.preconditioners.shares import Shares
 from fxpils.preconditioners.system import System
 from fxpils.preconditioners.variation import Variation
 
@@ -66,7 +67,7 @@ class Design:
             system.surrogate = system.surrogate if use_form else None
             built.append(build(system, self.preconditioner, symmetric, self.schur_weight))
         name = " or ".join(dict.fromkeys(b.name for b in built))
-        norm, maps = self._norm_and_maps(built, name)
+        norm, maps = self._norm_and_maps(built, name, first, scales)
         inverses = [b.inverse for b in built if b.inverse]
 
         @cache
@@ -92,7 +93,9 @@ class Design:
                 return IndividualMetric(linearize, solution_norm(signature, scales), widened)
         return metric
 
-    def _norm_and_maps(self, built: list[Any], name: str) -> tuple[Norm, list[LinearMap]]:
+    def _norm_and_maps(
+        self, built: list[Any], name: str, system: System, scales: dict[str, Scale]
+    ) -> tuple[Norm, list[LinearMap]]:
         """The norm, and what each preconditioner contributes to it: B if it is dual, or else P."""
         norm = self.norm
         if norm == "auto":
@@ -106,7 +109,12 @@ class Design:
                 f"The {name} {reason} here, so it cannot serve in the {norm} norm. Use the "
                 "automatic loss; a saddle point has an inverse with the preconditioner 'lu'."
             )
-        return norm, maps
+        if norm != "dual":
+            return norm, maps
+        shares = Shares(system, maps[0], scales)
+        if shares.neglects_a_part and self.norm == "auto" and all(b.inverse for b in built):
+            return "mass", [b.inverse for b in built]
+        return norm, [shares.levelled(m) for m in maps]
 
 
 def _typical_systems(

@@ -8,9 +8,10 @@ import torch
 from petsc4py import PETSc
 
 from fxpils.errors import SolveError
+from fxpils.preconditioners.lock import exclusive
 from fxpils.preconditioners.methods import LU
 from fxpils.preconditioners.petsc import check_memory, ensure_workspace, petsc_matrix
-from fxpils.preconditioners.system import System
+from fxpils.preconditioners.system import System, magnitudes
 
 # How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
 # so in any doubt it gives way to LU, which has the last word on singularity.
@@ -18,6 +19,9 @@ LARGEST_MISS = {"cholesky": 1e-7, "lu": 1e-3}
 # On a larger plane mesh CHOLMOD spends more on its ordering than MUMPS does on the whole job.
 LARGEST_FOR_CHOLMOD = 300_000
 MINIMUM_FILL = (7, 2)  # MUMPS's control for the ordering, and its value.
+
+Sizes = np.ndarray | float
+"""A size for each part."""
 
 
 class Inverse(ABC):
@@ -32,7 +36,7 @@ class Inverse(ABC):
         """Move on to another Jacobian with the same sparsity pattern."""
         if not np.isfinite(system.jacobian.data).all():
             raise SolveError("the Jacobian is NaN or infinite")
-        self.system, self.weights = system, np.sqrt(system.stiffness)
+        self.system, self.weights = system, system.weights
         system.gauge = self.gauge  # Spares building it again.
         self._set_up()
 
@@ -40,12 +44,26 @@ class Inverse(ABC):
         """A norm of a correction that does not depend on the units of its parts."""
         return float(np.linalg.norm(self.weights * vector))
 
+    def sizes(self, vector: np.ndarray) -> np.ndarray:
+        """That norm of each part."""
+        return self.system.norms(self.weights * vector)
+
+    def uncertainty(self, state: np.ndarray) -> np.ndarray:
+        """How the solution moves if each term of the equations at ``state`` errs by its own size.
+
+        Times the machine's precision, this is the solution's rounding error.
+        """
+        return self._roughly(self._noise * (magnitudes(self.system.jacobian) @ np.abs(state)))
+
+    def _roughly(self, residual: np.ndarray) -> np.ndarray:
+        return self.correction(residual)
+
     @abstractmethod
     def _set_up(self) -> None: ...
 
     @abstractmethod
-    def correction(self, residual: np.ndarray, *, negligible: float = 0.0) -> np.ndarray:
-        """The error that causes ``residual``; an inaccuracy of size ``negligible`` is allowed."""
+    def correction(self, residual: np.ndarray, *, negligible: Sizes = 0.0) -> np.ndarray:
+        """The error that causes ``residual``; an inaccuracy of ``negligible`` sizes is allowed."""
 
     def _explicable(self, residual: np.ndarray) -> np.ndarray:
         residual = residual * self.system.free
@@ -60,6 +78,7 @@ class Inverse(ABC):
 class Factorisation(Inverse):
     """The exact inverse: Cholesky's factors of a definite Jacobian, and LU factors of any other."""
 
+    @exclusive
     def __init__(self, system: System) -> None:
         self._matrix = petsc_matrix(system.jacobian)
         self._x, self._y = self._matrix.createVecs()
@@ -76,7 +95,8 @@ class Factorisation(Inverse):
         )
         self._matrix.assemble()
         # Rows and columns of order one, whatever their units and the equation's sign.
-        self._rows = (np.sign(regular.diagonal().sum()) or 1.0) / self.weights
+        sign = np.sign(np.sign(regular.diagonal()).sum()) or 1.0
+        self._rows = sign * self.weights / self.system.stiffness
         self._x.array[:], self._y.array[:] = self._rows, 1 / self.weights
         self._matrix.diagonalScale(self._x, self._y)
         probe = self._noise / self.weights
@@ -103,14 +123,24 @@ class Factorisation(Inverse):
     def _candidates(self) -> Iterator[PETSc.PC]:
         """The last factorisation, whose analysis serves again, and then new ones."""
         if self._factors:
-            yield self._factors
-        elif self._matrix.getDiagonal().min()[1] > 0 and self._matrix.isSymmetric(1e-12):
+            if self._factors.getType() == "lu" or self._has_symmetric_couplings():
+                yield self._factors
+        elif (
+            self._matrix.getDiagonal().min()[1] > 0
+            and self._matrix.isSymmetric(1e-12)
+            and self._has_symmetric_couplings()
+        ):
             signature = self.system.signature
             if signature.mesh.tdim < 3 and signature.size > LARGEST_FOR_CHOLMOD:
                 yield self._new("cholesky", "mumps", MINIMUM_FILL)
             else:
                 yield self._new("cholesky", "cholmod")
         yield self._new("lu", "mumps", (14, LU.options["mat_mumps_icntl_14"]))
+
+    def _has_symmetric_couplings(self) -> bool:
+        """A coupling can be too weak to show in the probe, and yet be all that drives a part."""
+        system = self.system
+        return not system.couplings.any() or system.is_symmetric(self._rows * self.weights)
 
     def _new(self, kind: str, package: str, control: tuple[int, int] | None = None) -> PETSc.PC:
         factors = PETSc.PC().create(PETSc.COMM_SELF)
@@ -123,14 +153,18 @@ class Factorisation(Inverse):
             factors.getFactorMatrix().setMumpsIcntl(*control)
         return factors
 
+    @exclusive
     def _solve(self, residual: np.ndarray, transpose: bool = False) -> np.ndarray:
         assert self._factors
-        self._x.array[:] = self._rows * residual
+        before, after = self._rows, 1 / self.weights
+        if transpose:
+            before, after = after, before
+        self._x.array[:] = before * residual
         transpose = transpose and self._factors.getType() == "lu"
         (self._factors.applyTranspose if transpose else self._factors.apply)(self._x, self._y)
-        return self._y.array_r / self.weights
+        return self._y.array_r * after
 
     def correction(
-        self, residual: np.ndarray, transpose: bool = False, *, negligible: float = 0.0
+        self, residual: np.ndarray, transpose: bool = False, *, negligible: Sizes = 0.0
     ) -> np.ndarray:
         return self._gauged(self._solve(self._explicable(residual), transpose))

@@ -11,7 +11,7 @@ from fxpils.discrete.maps import Scaled
 from fxpils.discrete.problem import SCHUR_WEIGHT
 from fxpils.errors import InputError
 from fxpils.preconditioners.choice import build
-from fxpils.preconditioners.factorisation import Factorisation, Inverse
+from fxpils.preconditioners.factorisation import Factorisation, Inverse, Sizes
 from fxpils.preconditioners.system import System
 
 REDUCTION = 1e-5  # Newton's method refines the rest.
@@ -43,11 +43,12 @@ class Krylov(Inverse):
         elif not self._preconditioner:
             self._rebuild()
         else:
-            self._factors = self._built_for / self.weights if self._rescales else 1.0
+            change = self._built_for / self.system.stiffness
+            self._factors = np.sqrt(change) if self._rescales else 1.0
 
     def _rebuild(self) -> None:
         self._preconditioner, self._is_fresh = None, True
-        self._built_for, self._factors = self.weights, 1.0
+        self._built_for, self._factors = self.system.stiffness, 1.0
         with suppress(InputError):
             built = build(self.system, "auto", True, SCHUR_WEIGHT)
             self._preconditioner = built.inverse or built.norm()
@@ -60,7 +61,7 @@ class Krylov(Inverse):
 
     def _recovers_a_probe(self) -> bool:
         """GMRES converges on a singular matrix too, but misses the solution's softest modes."""
-        probe = self._precondition(self._explicable(self.weights * self._noise))
+        probe = self._roughly(self.system.stiffness / self.weights * self._noise)
         found = self._iterate(self.system.jacobian @ probe, 0.0)
         return found is not None and self.size(found - probe) < 1e-2 * self.size(probe)
 
@@ -69,9 +70,26 @@ class Krylov(Inverse):
         scaled = Scaled(self._preconditioner, torch.as_tensor(self._factors))
         return self.system.admissible(scaled.apply(torch.from_numpy(residual)[None]))[0].numpy()
 
-    def _iterate(self, residual: np.ndarray, negligible: float) -> np.ndarray | None:
+    def _roughly(self, residual: np.ndarray) -> np.ndarray:
+        if self._direct:
+            return self._direct.correction(residual)
+        return self._precondition(self._explicable(residual))
+
+    def _tolerances(self, start: np.ndarray, negligible: Sizes) -> np.ndarray:
+        """What may remain of each part of the preconditioned residual ``start``."""
+        sizes, vector = self.sizes(start), start
+        # A part that the others drive shows its size only after a product or more.
+        for _ in self.system.parts[1:]:
+            vector = self._precondition(self.system.jacobian @ vector)
+            if (sizes := np.maximum(sizes, self.sizes(vector))).all():
+                break
+        tolerances = np.maximum(REDUCTION * sizes, MARGIN * negligible)
+        return np.where(tolerances > 0, tolerances, 1.0)  # Such a part stays zero.
+
+    def _iterate(self, residual: np.ndarray, negligible: Sizes) -> np.ndarray | None:
         """Preconditioned from the left, so that what is minimised resembles the error."""
-        jacobian, weights = self.system.jacobian, self.weights
+        jacobian, start = self.system.jacobian, self._precondition(residual)
+        weights = self.weights / self._tolerances(start, negligible)[self.system.owners]
         operator = sla.LinearOperator(
             jacobian.shape,
             lambda x: weights * self._precondition(jacobian @ (x / weights)),
@@ -79,15 +97,15 @@ class Krylov(Inverse):
         )
         step, failed = sla.gmres(
             operator,
-            weights * self._precondition(residual),
-            rtol=REDUCTION,
-            atol=MARGIN * negligible,
+            weights * start,
+            rtol=0,
+            atol=1,
             restart=RESTART,
             maxiter=RESTARTS_IF_FRESH if self._is_fresh else RESTARTS_IF_STALE,
         )
         return None if failed else step / weights
 
-    def correction(self, residual: np.ndarray, *, negligible: float = 0.0) -> np.ndarray:
+    def correction(self, residual: np.ndarray, *, negligible: Sizes = 0.0) -> np.ndarray:
         while not self._direct:
             if (step := self._iterate(self._explicable(residual), negligible)) is not None:
                 return step

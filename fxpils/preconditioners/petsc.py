@@ -12,6 +12,7 @@ from torch import Tensor
 from fxpils.discrete.linear import TwoWayMap, through_numpy
 from fxpils.errors import InputError
 from fxpils.preconditioners.checks import Inspector
+from fxpils.preconditioners.lock import exclusive
 
 _prefixes = (f"fxpils_{number}_" for number in itertools.count())
 # Multigrid sets up a quarter faster with this product, whose option PETSc reads without a prefix.
@@ -39,6 +40,7 @@ class PetscSolver:
         unused_options: The options that PETSc never read.
     """
 
+    @exclusive
     def __init__(
         self,
         matrix: sp.csr_array,
@@ -100,6 +102,7 @@ class PetscSolver:
         """Whether the set-up broke down, as a factorisation does on a zero pivot."""
         return self.ksp.getPC().getFailedReason() != 0
 
+    @exclusive
     def solve(self, rows: np.ndarray, transpose: bool = False) -> np.ndarray:
         """The solver applied to each row. PETSc reads and writes the arrays in place."""
         solve = self.ksp.solveTranspose if transpose else self.ksp.solve

@@ -54,8 +54,10 @@ def fit_rescaling(variation: Variation, scales: dict[str, Scale]) -> Rescaling |
         columns = [
             (m @ rescaling.deviation(n, samples[n]).numpy().T)[rows].ravel() for n, m in maps
         ]
-        slopes = np.linalg.lstsq(np.stack(columns, axis=1), targets.T[rows].ravel())[0]
-        for (name, matrix), slope in zip(maps, slopes, strict=True):
+        # Least squares would take an input in small units for rounding.
+        units = np.array([np.linalg.norm(column) or 1.0 for column in columns])
+        slopes = np.linalg.lstsq(np.stack(columns, axis=1) / units, targets.T[rows].ravel())[0]
+        for (name, matrix), slope in zip(maps, slopes / units, strict=True):
             center, total = rescaling.terms[name]
             rescaling.terms[name] = (center, SparseMap(total.matrix + slope * matrix))
     return rescaling

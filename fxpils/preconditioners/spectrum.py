@@ -69,7 +69,7 @@ def eigenvalues_on(system: System, inverse: Map, suffice: Test | None = None) ->
     """Those of the Jacobian, preconditioned by ``inverse``."""
     jacobian = SparseMap(system.jacobian)
     return preconditioned_eigenvalues(
-        inverse, jacobian, system.stiffness, system.admissible, suffice=suffice
+        inverse, jacobian, system.weights**2, system.admissible, suffice=suffice
     )
 
 
@@ -129,17 +129,19 @@ def softness(system: System, inverse: Map) -> float:
         modulus = (system.stiffness * relative_sizes)[dofs].sum() / volumes[dofs].sum()
         weights[dofs] = modulus * volumes[dofs]
     mass = torch.from_numpy(weights * system.free)
+    norm = mass * torch.from_numpy(system.weights**2 / system.stiffness)
     mode = torch.rand(1, len(mass), generator=torch.Generator().manual_seed(0), dtype=mass.dtype)
-    mode = mode / mass.sqrt().clamp(min=1e-150) * (mass > 0)
+    mode = torch.where(norm > 0, mode / norm.sqrt(), 0)
     for _ in range(5):
-        mode = inverse(mass * mode / (mass * mode**2).sum().sqrt())
-    return float((mass * mode**2).sum().sqrt())
+        mode = inverse(mass * mode / (norm * mode**2).sum().sqrt())
+    return float((norm * mode**2).sum().sqrt())
 
 
 def amplification(system: System, inverse: LinearMap) -> float:
     """The largest factor by which one application of ``inverse`` multiplies an error, in L²."""
-    jacobian, mass = SparseMap(system.jacobian), torch.from_numpy(system.volumes)
-    error = system.admissible(probes(1, len(mass)))
+    units = np.array([np.median(system.weights[p.dofs]) for p in system.parts])[system.owners]
+    jacobian, mass = SparseMap(system.jacobian), torch.from_numpy(system.volumes * units**2)
+    error = system.admissible(probes(1, len(mass)) / torch.from_numpy(units))
     for _ in range(5):
         error = error / (mass * error**2).sum().sqrt().clamp(min=1e-150)
         left = system.admissible(error - inverse(jacobian(error)))

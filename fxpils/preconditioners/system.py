@@ -13,6 +13,9 @@ from fxpils.discrete.fields import Part, dof_volumes, nodes_of
 from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.signature import Signature
 
+# The size that a one-way coupling is scaled to: too small to be pivoted on, or to spread rounding.
+ONE_WAY = 1e-8
+
 
 @dataclass(eq=False)
 class System:
@@ -66,6 +69,54 @@ class System:
             sizes[part.dofs] = np.where(own > 1e-14 * typical, own, typical)
         return sizes
 
+    @property
+    def owners(self) -> np.ndarray:
+        return self.signature.owners
+
+    def norms(self, vector: np.ndarray) -> np.ndarray:
+        """The Euclidean norm of each part of a vector."""
+        return np.sqrt(np.square(vector) @ self.signature.membership)
+
+    def block_sizes(self, matrix: sp.csr_array, weights: np.ndarray) -> np.ndarray:
+        """For each pair of parts, the sum of the magnitudes in that block of a weighted matrix."""
+        columns = self.signature.membership * weights[:, None]
+        return columns.T @ (magnitudes(matrix) @ columns)
+
+    @cached_property
+    def couplings(self) -> np.ndarray:
+        """How strongly each part's equations depend on each other part, against the diagonal."""
+        if len(self.parts) == 1:
+            return np.zeros((1, 1))
+        weights = (self.stiffness * np.bincount(self.owners)[self.owners]) ** -0.5
+        return self.block_sizes(self.jacobian, weights) * (1 - np.eye(len(self.parts)))
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """What takes the unknowns to common units; ``stiffness / weights`` divides the equations.
+
+        The diagonal fixes only the ratio of a part's equations to its unknowns. The level of both
+        is set so that two parts act equally on one another, as in a symmetric matrix.
+        """
+        rows, columns = np.nonzero(self.couplings)
+        logs, identity = np.log(self.couplings[rows, columns]), np.eye(len(self.parts))
+        back = self.couplings[columns, rows]
+        mutual = (logs + np.log(np.where(back > 0, back, 1))) / 2
+        gaps = np.where(back > 0, mutual, np.log(ONE_WAY)) - logs
+        levels = np.linalg.lstsq(identity[rows] - identity[columns], gaps)[0]
+        for _ in self.parts:  # Where those aims conflict, too weak a coupling does less harm.
+            np.minimum.at(levels, rows, levels[columns] + np.maximum(gaps, -logs))
+        return np.sqrt(self.stiffness) * np.exp(levels)[self.owners]
+
+    def is_symmetric(self, factors: np.ndarray) -> bool:
+        """Whether the Jacobian is, with its rows times ``factors``. Each block counts by itself."""
+        scaled = balanced(sp.diags_array(factors) @ self.jacobian, self.stiffness * np.abs(factors))
+        defect, ones = scaled - scaled.T, np.ones(len(factors))
+        if abs(defect).max() > 1e-9 * abs(scaled).max():
+            return False
+        return len(self.parts) == 1 or bool(
+            (self.block_sizes(defect, ones) <= 1e-9 * self.block_sizes(scaled, ones)).all()
+        )
+
     @cached_property
     def row_factors(self) -> np.ndarray | None:
         """Factors for the rows, one a part, that make the Jacobian symmetric, if there are any.
@@ -74,16 +125,21 @@ class System:
         with a diagonal of its own gets a positive one.
         """
         diagonal, factors = self.jacobian.diagonal(), np.zeros(len(self.free))
-        pending = sorted((p.dofs.ravel() for p in self.parts), key=lambda d: not diagonal[d].any())
-        for dofs in pending:
+        pending = sorted(
+            range(len(self.parts)), key=lambda index: not diagonal[self.parts[index].dofs].any()
+        )
+        while pending:
+            # A part's factor follows from that of a part that it is coupled to.
+            index = min(pending, key=lambda i: not np.delete(self.couplings[i], pending).any())
+            pending.remove(index)
+            dofs = self.parts[index].dofs.ravel()
             above = (sp.diags_array(factors) @ self.jacobian[:, dofs]).T
             below = self.jacobian[dofs] @ sp.diags_array(np.abs(np.sign(factors)))
             overlap, size = above.multiply(below).sum(), below.multiply(below).sum()
             factors[dofs] = overlap / size if overlap else np.sign(diagonal[dofs].sum()) or 1.0
         # A factor of exactly one costs no product later.
         factors[np.abs(factors - 1) < 1e-12] = 1
-        scaled = balanced(sp.diags_array(factors) @ self.jacobian, self.stiffness * np.abs(factors))
-        return factors if abs(scaled - scaled.T).max() <= 1e-9 * abs(scaled).max() else None
+        return factors if self.is_symmetric(factors) else None
 
     def admissible(self, x: Tensor) -> Tensor:
         """Errors in the unknowns, without their Dirichlet dofs and undetermined constants."""
@@ -108,6 +164,11 @@ class System:
         for part in self.parts:
             added[part.dofs] *= np.sign(diagonal[part.dofs].sum()) or 1.0
         return sp.csr_array(self.jacobian + sp.diags_array(added * self.stiffness))
+
+
+def magnitudes(matrix: sp.csr_array) -> sp.csr_array:
+    """``abs(matrix)``, without sorting or copying its indices."""
+    return sp.csr_array((np.abs(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
 
 
 def balanced(matrix: sp.csr_array, stiffness: np.ndarray) -> sp.csr_array:

@@ -115,7 +115,8 @@ class SineSeries(FieldDistribution):
     ) -> None:
         super().__init__(f)
         extent = self._box[1] - self._box[0]
-        self._axes = extent > 1e-10 * extent.max()  # A plane in 3D has two.
+        rounding = 1e-10 * extent.max() + 1e-14 * np.abs(self._box).max(axis=0)
+        self._axes = extent > rounding  # A plane in 3D has two.
         dimension = int(self._axes.sum())
         if (
             not isinstance(modes, int | np.integer)
