@@ -10,7 +10,6 @@ and timed there on a quarter of the samples.
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -90,9 +89,8 @@ def compare(
 
 
 def measure(name: str, mesh: dict[str, Any], folder: Path, *options: Any) -> list[dict[str, Any]]:
-    with warnings.catch_warnings(action="ignore", category=fx.RangeWarning):
-        rows = compare(from_script(name, **mesh), fx.load(folder), *options)
-        return [{"Problem": name, **row} for row in rows]
+    rows = compare(from_script(name, **mesh), fx.load(folder), *options)
+    return [{"Problem": name, **row} for row in rows]
 
 
 def main(

@@ -44,7 +44,7 @@ def is_solvable(problem: fx.Problem, inputs: Fields, prediction: Fields, row: in
 
 def measure(problem: fx.Problem, operator: fx.Operator, inputs: Fields) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore", category=fx.RangeWarning):
-        prediction = operator(inputs)
+        prediction = operator(inputs, extrapolate=True)
     drawn = batches.batch_size(inputs)
     rows = [row for row in range(drawn) if is_solvable(problem, inputs, prediction, row)]
     inputs, prediction = batches.select(inputs, rows), batches.select(prediction, rows)

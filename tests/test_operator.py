@@ -122,6 +122,13 @@ def test_gradient_matches_differences():
     assert torch.autograd.gradcheck(lambda c: operator(inputs | {"c": c})["u"].sum(), c)
 
 
+def test_a_verdict_moves_with_the_weights():
+    failed = untrained(heat())
+    failed.metrics = {"failed": True, "warning": "Training failed.", "steps": 1}
+    moved = failed.on(heat()).on(heat()).metrics
+    assert moved["failed"] and moved["warning"] == "Training failed." and "steps" not in moved
+
+
 @pytest.mark.parametrize("change", [{"E": 200}, {"E": 2e14}, {"f": 1e3}, {"c": [1e-9, 1e-9]}])
 def test_wrong_units_draw_a_warning(operator, change):
     with pytest.warns(fx.RangeWarning, match=f"'{next(iter(change))}'") as caught:
@@ -149,6 +156,8 @@ def test_rollout_feeds_back():
         assert_close(states["u"][:, step], state)
     with pytest.raises(fx.RangeError, match="'power'"):
         operator.rollout({"old": 0}, 2, {"power": [0.1, 100]})
+    with pytest.raises(fx.InputError, match=r"1,000,000,000,000 steps .* GB"):
+        operator.rollout(inputs, 10**12)
     with pytest.raises(fx.InputError, match="3 values"):
         operator.rollout({"old": 0}, 3, {"power": [0.1]})
 

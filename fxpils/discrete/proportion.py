@@ -58,21 +58,29 @@ def find_proportion(problem: BaseProblem) -> Proportion | None:
     candidates = itertools.islice(_candidates(problem), MOST_CANDIDATES)
     if (loads := next((names for names in candidates if test(names, FACTORS)), None)) is None:
         return None
-    parts = {name: signature.inputs[name].parts for name in loads}
-    moments = {
-        part.name: (scales[part.name].offset, scales[part.name].scale)
-        for part in itertools.chain(*parts.values())
-    }
-    if any(scales[name].logarithmic for name in moments):
-        # Over several decades, only the samples that were solved match the unknowns' scales.
-        solved = batches.select(discrete.survey(Stream.SURVEY.generator()), slice(SOLVED_SAMPLES))
-        for name in loads:
-            for part in filter(lambda part: scales[part.name].logarithmic, parts[name]):
-                values = solved[name].numpy()[:, part.dofs]
-                moments[part.name] = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
+    parts = [(name, part) for name in loads for part in signature.inputs[name].parts]
+    moments = {p.name: (scales[p.name].offset, scales[p.name].scale) for _, p in parts}
+    if spanning := [(name, part) for name, part in parts if scales[part.name].logarithmic]:
+        moments |= _moments_over_decades(discrete, spanning)
     magnitudes = {n: float(np.sqrt(np.square(np.hypot(*m)).mean())) for n, m in moments.items()}
     means = {name: mean for name, (mean, _) in moments.items()}
     return Proportion(loads, test(loads, -FACTORS), magnitudes, means)
+
+
+def _moments_over_decades(
+    problem: DiscreteProblem, parts: list[tuple[str, Part]]
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Means and spreads, times one factor that brings them to the samples that were solved.
+
+    The unknowns' scales match only those, which may be decades smaller than the others.
+    """
+    survey, moments, shares = problem.survey(Stream.SURVEY.generator()), {}, []
+    for name, part in parts:
+        values = survey[name].numpy()[:, part.dofs]
+        moments[part.name] = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
+        shares.append(np.square(values[:SOLVED_SAMPLES]).mean() / np.square(values).mean())
+    factor = np.sqrt(np.mean(shares))
+    return {name: (factor * mean, factor * spread) for name, (mean, spread) in moments.items()}
 
 
 def _candidates(problem: BaseProblem) -> Iterator[list[str]]:
@@ -143,10 +151,11 @@ class LoadSize:
         """``(batch, 1)``, in the dtype of the inputs."""
         squares, products = [], []
         for name, (weights, direction, _) in self._tables.items():
-            wide = inputs[name].double()  # A square leaves the range of float32 soon.
-            weighted = wide * weights.like(wide)
-            squares.append(torch.linalg.vecdot(weighted, weighted))
-            products.append(weighted.detach() @ direction.like(wide))
+            # A square leaves the range of float32 soon.
+            weighted = inputs[name].to(torch.float64, copy=True)
+            weighted *= weights.like(weighted)
+            squares.append(torch.linalg.vector_norm(weighted, dim=1).square())
+            products.append(weighted.detach() @ direction.like(weighted))
         size = sum(squares[1:], squares[0]).sqrt()
         if self._odd:
             size = size.copysign(sum(products[1:], products[0]))

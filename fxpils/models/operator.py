@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fxpils import memory
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.limits import Limits
@@ -30,6 +32,7 @@ from fxpils.models.survey import limits_from_scales, moved_limits, survey_limits
 
 DOFS_AT_ONCE = 1_000_000
 SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
+SMALL_BYTES = 2**27  # Asking for the free memory would cost more than such a roll-out risks.
 FLOAT32_SCALES = 1e30  # Beyond it, or its inverse, fields would overflow or lose digits.
 
 
@@ -226,8 +229,8 @@ class Operator(nn.Module):
         per_step = per_step or {}
         if not self.signature.feedback:
             raise InputError("This operator is no time step. Build its problem with feedback=.")
-        if steps < 1:
-            raise InputError(f"Cannot roll out {steps} steps; ask for at least one.")
+        if not isinstance(steps, Integral) or steps < 1:
+            raise InputError(f"Cannot roll out {steps} steps; ask for a whole number from 1 up.")
         for name, values in per_step.items():
             if name in self.signature.feedback or name in inputs or len(values) != steps:
                 raise InputError(
@@ -236,6 +239,10 @@ class Operator(nn.Module):
                 )
         convert = partial(as_fields, layouts=self.signature.inputs, wide=self._needs_float64)
         current = convert({**inputs, **{name: v[0] for name, v in per_step.items()}})
+        like = next(iter(current.values()))
+        size = 2 * int(steps) * len(like) * self.signature.size * like.itemsize
+        if like.is_cpu and size > SMALL_BYTES:
+            memory.require(size, f"A roll-out of {steps:,} steps", "Take fewer steps or samples.")
         changes = [
             convert(current | {name: v[step] for name, v in per_step.items()})
             for step in range(steps if per_step else 0)

@@ -138,7 +138,8 @@ def _beyond(seen: np.ndarray, summary: Summary) -> np.ndarray:
 def _as_limits(most: np.ndarray, summary: Summary) -> Limits:
     low, high, spread = np.full((3, summary.count), np.inf)
     low[summary.present], high[summary.present], _ = most[:-3].reshape(3, -1)
-    curvature = 0.4 * (ORDINARY_ROUGHNESS * summary.spacing) ** 2  # That wave's, as noise.
+    # On a coarse mesh that wave's curvature counts as noise, but it must not excuse a random order.
+    curvature = min(0.4 * (ORDINARY_ROUGHNESS * summary.spacing) ** 2, 0.7)
     ordinary = [ORDINARY_DEVIATION, ORDINARY_ROUGHNESS, max(curvature, ORDINARY_NOISE)]
     deviation, roughness, noise = np.maximum(most[-3:], ordinary).tolist()
     return Limits(-low, high, spread, deviation, roughness, noise, summary.spacing, summary.groups)
