@@ -19,8 +19,6 @@ from fxpils.discrete.signature import Signature
 # largest, and a nonlinearity that fades at both ends in between.
 FACTORS = 2.0 ** np.array([-60, 60, -20, 20, -6, 12, -2, 6, 2, 4])
 MOST_CANDIDATES = 64
-# The first samples of the survey, whose solutions give the unknowns their scales.
-SOLVED_SAMPLES = 4
 
 
 @dataclass(eq=False)
@@ -61,26 +59,13 @@ def find_proportion(problem: BaseProblem) -> Proportion | None:
     parts = [(name, part) for name in loads for part in signature.inputs[name].parts]
     moments = {p.name: (scales[p.name].offset, scales[p.name].scale) for _, p in parts}
     if spanning := [(name, part) for name, part in parts if scales[part.name].logarithmic]:
-        moments |= _moments_over_decades(discrete, spanning)
+        survey = discrete.survey(Stream.SURVEY.generator())
+        for name, part in spanning:
+            values = survey[name].numpy()[:, part.dofs]
+            moments[part.name] = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
     magnitudes = {n: float(np.sqrt(np.square(np.hypot(*m)).mean())) for n, m in moments.items()}
     means = {name: mean for name, (mean, _) in moments.items()}
     return Proportion(loads, test(loads, -FACTORS), magnitudes, means)
-
-
-def _moments_over_decades(
-    problem: DiscreteProblem, parts: list[tuple[str, Part]]
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Means and spreads, times one factor that brings them to the samples that were solved.
-
-    The unknowns' scales match only those, which may be decades smaller than the others.
-    """
-    survey, moments, shares = problem.survey(Stream.SURVEY.generator()), {}, []
-    for name, part in parts:
-        values = survey[name].numpy()[:, part.dofs]
-        moments[part.name] = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
-        shares.append(np.square(values[:SOLVED_SAMPLES]).mean() / np.square(values).mean())
-    factor = np.sqrt(np.mean(shares))
-    return {name: (factor * mean, factor * spread) for name, (mean, spread) in moments.items()}
 
 
 def _candidates(problem: BaseProblem) -> Iterator[list[str]]:
