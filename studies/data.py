@@ -6,11 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.samplers import RowSampler
+from fxpils.discrete.samplers import RowSampler, RowSelection
 from fxpils.problems.paper import BENCHMARKS
 from fxpils.training.evaluation import Case
 from studies.cache import Cache
@@ -63,15 +64,16 @@ def on_training_set(store: Cache, spec: Spec, count: int, labelled: bool) -> Any
     """
     original = problem_of(spec)
     inputs, states = references(store, spec, "training", count)
+    assert original.scales  # The copy keeps them once they are found, so all methods share them.
     problem, horizon = copy.copy(original), original.discrete.horizon
-    problem.scales = original.scales
     if labelled:
         later = [original.signature.advance(state, inputs) for state in states[:-1]]
         inputs, horizon = batches.concatenate([inputs, *later]), 1
         solutions, rows = batches.concatenate(states), {k: i for i, k in enumerate(_keys(inputs))}
         problem.solve = lambda given: batches.select(solutions, [rows[k] for k in _keys(given)])
     ((name, values),) = inputs.items()  # Each benchmark has one input.
-    samplers = {name: RowSampler(values.numpy())}
+    # A selection is trained on in full: the studies have test samples of their own.
+    samplers = {name: RowSelection(RowSampler(values.numpy()), np.arange(len(values)))}
     problem.discrete = dataclasses.replace(original.discrete, samplers=samplers, horizon=horizon)
     return problem
 
