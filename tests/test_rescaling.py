@@ -137,7 +137,7 @@ def observed(make, units):
 
 
 def trained(problem):
-    return fx.train(problem, steps=20, test_samples=8, quiet=True).metrics["test_error"]
+    return fx.train(problem, steps=40, test_samples=8, quiet=True).metrics["test_error"]
 
 
 @cache
@@ -175,7 +175,7 @@ def test_solves_gauges_sensors_and_estimates_follow(make, units):
 @example(EXTREMES[0])
 @example(EXTREMES[1])
 def test_reported_errors_follow(make, units):
-    assert trained(make(units)) == pytest.approx(plain(make)[1], rel=0.25)
+    assert trained(make(units)) == pytest.approx(plain(make)[1], rel=0.05)
 
 
 @pytest.mark.parametrize("make", [reacting, separate, enclosed, stepping])

@@ -26,7 +26,7 @@ from fxpils.preconditioners.spectrum import (
 from fxpils.preconditioners.system import System, rigid_modes
 
 SOFTEST = 3.0
-# PETSc tells a zero pivot by an absolute test, so entries further from one are scaled for it.
+# Entries further from one are scaled: PETSc's test for a zero pivot is absolute, and float32 ends.
 ORDINARY_SIZES = 1e-6, 1e15
 
 
@@ -206,8 +206,7 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
     for part in system.parts:
         if part not in constraints:
             dofs = part.dofs.ravel()
-            unit = units[dofs]
-            block, sizes = matrix[dofs][:, dofs] / unit[0], stiffness[dofs] / unit
+            block, sizes = matrix[dofs][:, dofs] / units[dofs[0]], (stiffness / units)[dofs]
             cycle = _bridge(block, sizes, method, True, [part], system.free)
             if not (cycle.symmetric and is_definite(cycle, block)):
                 raise InputError(
@@ -217,9 +216,7 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
                 )
             eigenvalues = preconditioned_eigenvalues(cycle, SparseMap(block), sizes)
             contraction = max(contraction, float(np.abs(1 - eigenvalues).max()))
-            cycles.append(
-                (dofs, cycle if unit[0] == 1 else Chain([Diagonal(Table(1 / unit)), cycle]))
-            )
+            cycles.append((dofs, cycle))
 
     # The diagonal of C + B diag(A)⁻¹ Bᵀ follows the cell size and a varying viscosity.
     reciprocal = 1 / stiffness
@@ -232,7 +229,7 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
 
     coupling, own = SparseMap(jacobian[:, dual]), SparseMap(jacobian[dual][:, dual])
     embedding = SparseMap(sp.eye_array(len(stiffness), format="csr")[:, dual])
-    primal = with_diagonal(np.zeros(len(dual)))
+    primal = _scaled(with_diagonal(np.zeros(len(dual))), units**-0.5, units**-0.5)
     schur = preconditioned_eigenvalues(
         Diagonal(Table(1 / diagonal)),
         lambda p: coupling(primal(coupling(p)), transpose=True) - own(p),
@@ -240,10 +237,11 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
         lambda p: embedding(system.admissible(embedding(p)), transpose=True),
         steps=30,
     )
-    norm = with_diagonal(schur_weight / np.abs(schur).max() / diagonal)
+    norm = with_diagonal(schur_weight / np.abs(schur).max() / diagonal * units[dual])
+    sides = factors * units**-0.5
     return Preconditioner(
         f"block norm ({method.name} and a Schur diagonal)",
         None,
-        lambda: _scaled(_gauged(norm, system, np.flatnonzero(reciprocal)), factors, factors),
+        lambda: _scaled(_gauged(norm, system, np.flatnonzero(reciprocal)), sides, sides),
         lambda: (contraction, spread(schur)),
     )
