@@ -64,7 +64,7 @@ def on_training_set(store: Cache, spec: Spec, count: int, labelled: bool) -> Any
     """
     original = problem_of(spec)
     inputs, states = references(store, spec, "training", count)
-    assert original.scales  # The copy keeps them once they are found, so all methods share them.
+    _ = original.scales  # The copy keeps them once they are found, so all methods share them.
     problem, horizon = copy.copy(original), original.discrete.horizon
     if labelled:
         later = [original.signature.advance(state, inputs) for state in states[:-1]]
