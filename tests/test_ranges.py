@@ -86,6 +86,13 @@ def test_fields_unlike_those_of_training_are_refused():
     assert passed == dict.fromkeys(unusual, 0)
 
 
+def test_a_sample_deep_in_a_batch_is_named():
+    inputs = gaussian().sample(3000, seed=0)
+    inputs["k"][2500] *= 100
+    with pytest.raises(fx.RangeError, match="'k' of sample 2500 "):
+        surveyed(gaussian())(inputs)
+
+
 SMOOTH = [
     0,
     2,
@@ -114,9 +121,10 @@ def test_smooth_fields_of_ordinary_size_pass(length):
 )
 def test_samples_of_the_training_distribution_pass(make):
     problem = make()
-    check = surveyed(problem)._range  # Without the network, which would take most of the time.
+    operator = surveyed(problem)
+    operator.predict_in_chunks = lambda *_, **__: {}  # The network would take most of the time.
     for seed in range(4):
-        assert check.complaint(problem.sample(5000, seed)) is None
+        assert not refuses(operator, problem.sample(5000, seed))
 
 
 def test_each_material_has_its_own_range_on_any_mesh(tmp_path):

@@ -159,9 +159,8 @@ class Summary:
             terms /= sizes[:, :, None, None]
         here -= self._offset.astype(here.dtype)
         terms /= self._unit.astype(here.dtype)
-        squares = np.einsum("bkcp,bkcp->bk", terms, terms) / here[0].size
-        sums = here.sum(axis=2)
-        variance = squares[:, 0] - np.vecdot(sums, sums) / (here[0].size * here.shape[2])
-        squares[:, 1:] /= np.abs(variance)[:, None] + FLAT**2
-        squares[:, 1] /= self.spacing**2
-        return np.sqrt(squares)
+        terms = terms.reshape(len(terms), 3, -1)
+        squares, sums = np.vecdot(terms, terms), np.add.reduce(here, axis=2)
+        variation = squares[:, 0] - np.vecdot(sums, sums) / here.shape[2]
+        squares[:, 1:] /= abs(variation)[:, None] + FLAT**2 * terms.shape[2]
+        return np.sqrt(squares / (terms.shape[2], self.spacing**2, 1))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fxpils import memory
@@ -110,9 +110,10 @@ class Operator(nn.Module):
         ``RangeWarning``.
         """
         fields = as_fields(inputs, self.signature.inputs, self._needs_float64)
-        if complaint := self._range.complaint(fields):
+        sizes = self._range.sizes(fields)
+        if complaint := self._range.complaint(fields, sizes):
             self._object(complaint, extrapolate, stacklevel=4)
-        solution = self.predict_in_chunks(fields, precise=True)
+        solution = self.predict_in_chunks(fields, precise=True, sizes=sizes)
         if complaint := _not_finite(solution):
             self._object(complaint, extrapolate, stacklevel=4)
         return solution
@@ -128,7 +129,9 @@ class Operator(nn.Module):
         view._is_lenient = True
         return view
 
-    def predict_in_chunks(self, inputs: Fields, precise: bool = False) -> Fields:
+    def predict_in_chunks(
+        self, inputs: Fields, precise: bool = False, sizes: Tensor | None = None
+    ) -> Fields:
         """``predict`` on a batch of any size, in bounded memory."""
         count, like = batches.batch_size(inputs), next(iter(inputs.values()))
         size = max(1, DOFS_AT_ONCE // max(self.signature.size, 4096))
@@ -147,29 +150,35 @@ class Operator(nn.Module):
                     checkpoint(predict, dict(zip(inputs, c, strict=True)), use_reentrant=False)
                     for c in chunks
                 )
+            if 0 < count <= size:
+                return {name: u.contiguous() for name, u in predict(inputs, sizes=sizes).items()}
             solution = {
                 n: like.new_empty(count, u.size) for n, u in self.signature.unknowns.items()
             }
             for start in range(0, count, size):
                 rows = slice(start, start + size)
-                for name, values in predict(batches.select(inputs, rows)).items():
+                known = None if sizes is None else sizes[rows]
+                for name, values in predict(batches.select(inputs, rows), sizes=known).items():
                     solution[name][rows] = values
             return solution
 
-    def predict(self, inputs: Fields, precise: bool = False) -> Fields:
+    def predict(self, inputs: Fields, precise: bool = False, sizes: Tensor | None = None) -> Fields:
         """The bare map on one batch of fields, without conversions or checks."""
-        solution = self.unconstrained(inputs, precise)
+        solution = self.unconstrained(inputs, precise, sizes)
         return self.signature.gauge(self.signature.impose(solution, inputs))
 
-    def unconstrained(self, inputs: Fields, precise: bool = False) -> Fields:
+    def unconstrained(
+        self, inputs: Fields, precise: bool = False, sizes: Tensor | None = None
+    ) -> Fields:
         """The network's output in physical units, in the dtype and on the device of the inputs.
 
         The network computes in the dtype of its weights, or if ``precise`` in that of the inputs
-        where that is wider. It sees loads of the usual size, and the result is scaled back.
+        where that is wider. It sees loads of the usual size, and the result is scaled back by
+        their ``sizes``, which a caller that has them need not have computed again.
         """
         if self._size is None:
             return self._through_network(inputs, precise)
-        loads, size = self._size.loads, self._size(inputs)
+        loads, size = self._size.loads, self._size(inputs) if sizes is None else sizes
         vanish = size == 0
         if followed := any(inputs[n].requires_grad or is_transformed(inputs[n]) for n in loads):
             # The size has no derivative at zero, but a linear map has the same one everywhere.
@@ -252,13 +261,14 @@ class Operator(nn.Module):
         has_warned = has_overflowed = False
         for step in range(steps):
             current = batches.aligned(current | {name: changes[step][name] for name in per_step})
-            when = f" at step {step + 1}"
+            when, sizes = f" at step {step + 1}", self._range.sizes(current)
             if not has_warned and (
-                complaint := self._range.complaint(current, when) or drift.complaint(current, step)
+                complaint := self._range.complaint(current, sizes, when)
+                or drift.complaint(current, sizes, step)
             ):
                 self._object(complaint, extrapolate, stacklevel=2)
                 has_warned = True
-            states.append(self.predict_in_chunks(current, precise=True))
+            states.append(self.predict_in_chunks(current, precise=True, sizes=sizes))
             if not has_overflowed and (complaint := _not_finite(states[-1], when)):
                 self._object(complaint, extrapolate, stacklevel=2)
                 has_overflowed = True

@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.limits import Limits, Summary
+from fxpils.discrete.limits import PROBES, Limits, Summary
 from fxpils.discrete.proportion import LoadSize
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
 
 # Units that are too large put a field this near zero. What is smaller still is a rounded zero.
 WRONG_UNITS = (1e-14, 1e-5)
+NUMBERS_AT_ONCE = 2**19
+_SIZES = ""  # A key that names no input.
 GROWTH = 2.0  # How far a proportional roll-out may outgrow what it was within the horizon.
 
 
@@ -42,6 +45,7 @@ class RangeCheck:
             size.loads if size else [],
             signature.feedback,
         )
+        self._at_once = max(1, NUMBERS_AT_ONCE // (signature.input_size + PROBES))
         self.states: list[tuple[Summary, Limits]] = []
         self._parts: list[tuple[Summary, np.ndarray]] = []
         for name, layout in signature.inputs.items():
@@ -52,19 +56,33 @@ class RangeCheck:
                     self._parts.append((summary, summary.most(own)))
                     self.states += [(summary, own)] if own.horizon else []
 
-    def complaint(self, inputs: Fields, when: str = "") -> str | None:
-        """What is wrong with the first input that is beyond its limits."""
-        if not batches.batch_size(inputs):
+    def sizes(self, inputs: Fields) -> Tensor | None:
+        """Those of the loads, without a gradient and in bounded memory."""
+        if self.size is None:
             return None
-        with torch.no_grad(), np.errstate(all="ignore"):
-            return batches.inspect(lambda plain: self._complaint(plain, when), inputs)
+        with torch.no_grad():
+            if batches.batch_size(inputs) <= self._at_once:
+                return self.size(inputs)
+            return torch.cat([self.size(chunk) for chunk in batches.chunks(inputs, self._at_once)])
 
-    def _complaint(self, inputs: Fields, when: str) -> str | None:
-        sizes = None
-        if self.size:
-            sizes = self.size(inputs).numpy(force=True)
+    def complaint(self, inputs: Fields, sizes: Tensor | None, when: str = "") -> str | None:
+        """What is wrong with an input that is beyond its limits, if there is one."""
+
+        def search(fields: Fields) -> str | None:
+            whole = {name: values.numpy(force=True) for name, values in fields.items()}
+            for first in range(0, batches.batch_size(fields), self._at_once):
+                arrays = {name: x[first : first + self._at_once] for name, x in whole.items()}
+                if complaint := self._complaint(arrays, first, when):
+                    return complaint
+            return None
+
+        with np.errstate(all="ignore"):
+            return batches.inspect(search, inputs if sizes is None else inputs | {_SIZES: sizes})
+
+    def _complaint(self, inputs: dict[str, np.ndarray], first: int, when: str) -> str | None:
+        sizes = inputs.get(_SIZES)
         for summary, most in self._parts:
-            values, is_load = inputs[summary.name].numpy(force=True), summary.name in self._loads
+            values, is_load = inputs[summary.name], summary.name in self._loads
             found = summary(values, sizes if is_load else None)
             beyond = found > most
             if beyond.any():
@@ -76,7 +94,8 @@ class RangeCheck:
                 for sample, column in np.argwhere(beyond)[:1]:
                     size = sizes[sample, 0] if is_load and sizes is not None else None
                     cause = _cause(summary, found[sample], most, column, size)
-                    return f"The input '{summary.part.name}' of sample {sample}{when} {cause}"
+                    where = f"of sample {first + sample}{when}"
+                    return f"The input '{summary.part.name}' {where} {cause}"
             if summary.part.dofs.size > 1 and not is_load and summary.name not in self._feedback:
                 _warn_of_units(summary, found)
         return None
@@ -98,12 +117,14 @@ class Drift:
             for summary, limits in self._states
         }
 
-    def complaint(self, inputs: Fields, step: int) -> str | None:
+    def complaint(self, inputs: Fields, sizes: Tensor | None, step: int) -> str | None:
         if not self._states:
             return None
         with torch.no_grad(), np.errstate(all="ignore"):
             reached = (
-                self._gain(inputs, step) if self._size else batches.inspect(self._ends, inputs)
+                batches.inspect(self._ends, inputs)
+                if sizes is None
+                else self._gain(inputs, sizes, step)
             )
         horizon = self._states[0][1].horizon
         for name, values in reached.items():
@@ -121,7 +142,7 @@ class Drift:
         ends = {s.part.name: s.ends(inputs[s.name].numpy(force=True)) for s, _ in self._states}
         return {name: np.hstack([-low, high]) for name, (low, high) in ends.items()}
 
-    def _gain(self, inputs: Fields, step: int) -> dict[str, np.ndarray]:
+    def _gain(self, inputs: Fields, sizes: Tensor, step: int) -> dict[str, np.ndarray]:
         """The size of the loads, over the most that it has been with the initial state.
 
         A load that is switched on starts the roll-out anew.
@@ -129,8 +150,8 @@ class Drift:
         assert self._size is not None
         unmoved = batches.aligned(inputs | {s.name: self._initial[s.name] for s, _ in self._states})
         now, driving = batches.inspect(
-            lambda sizes: [np.abs(size.numpy(force=True)) for size in sizes.values()],
-            {"now": self._size(inputs), "driving": self._size(unmoved)},
+            lambda both: [np.abs(size.numpy(force=True)) for size in both.values()],
+            {"now": sizes, "driving": self._size(unmoved)},
         )
         self._started = np.where(driving > GROWTH * self._driving, step, self._started)
         self._driving = np.maximum(self._driving, driving)
