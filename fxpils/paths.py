@@ -1,6 +1,7 @@
 """File names, and files that are replaced atomically."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,7 +30,8 @@ def replacing_together(*paths: Path) -> Iterator[list[Path]]:
     """As ``replacing``, for files of one folder: none is replaced until all are on the disk."""
     new_folders = [folder for folder in paths[0].parents if not folder.exists()]
     paths[0].parent.mkdir(parents=True, exist_ok=True)
-    temporaries = [path.with_name(f".{os.getpid()}.{path.name}") for path in paths]
+    number = secrets.randbits(64)  # Ranks on two nodes can have one process id.
+    temporaries = [path.with_name(f".{number}.{path.name}") for path in paths]
     try:
         yield temporaries
         for temporary in temporaries:

@@ -112,7 +112,7 @@ def save_problem(
     _check_content(problem, loss, test_samples)
     built = select_loss(problem, loss, preconditioner, schur_weight)
     if around is not None:
-        built.refresh(*problem.discrete.survey_predictions(around.on(problem).predict_in_chunks))
+        built.refresh(*problem.discrete.survey_predictions(around.moved(problem).predict_in_chunks))
     metric = built.metric.replayed(portable=True)
     place = "generic states" if around is None else "an operator's predictions"
     path.parent.mkdir(parents=True, exist_ok=True)  # If this fails, let it be before the solves.

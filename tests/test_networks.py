@@ -171,7 +171,7 @@ def test_the_neighbour_sum_agrees_with_dense_attention():
 
 
 def test_a_patch_is_a_block_of_neighbours():
-    order = PatchTransformer((4, 4), channels=1, width=4, depth=1, heads=1).order
+    order = PatchTransformer((4, 4), channels=1, width=4, depth=1, heads=1, patch=2).order
     assert order[:8].tolist() == [0, 1, 4, 5, 2, 3, 6, 7]
 
 

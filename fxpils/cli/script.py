@@ -83,8 +83,8 @@ def main(
             seed=flags.seed,
         )
         with warnings.catch_warnings():
-            if not flags.quiet:  # The summary has it.
-                warnings.simplefilter("ignore", TrainingWarning)
+            if not flags.quiet:  # The summary has the verdict, but not a failed write.
+                warnings.filterwarnings("ignore", "(?!Cannot write)", TrainingWarning)
             return train(problem, model, report=report, **options)
 
 
@@ -133,7 +133,7 @@ def _parse(make_problem: Callable[..., Any], args: Sequence[str]) -> tuple[dict,
         tuple[problem, training],
         args=args,
         description=summary,
-        console_outputs=world().rank == 0,
+        console_outputs=not {"-h", "--help"}.isdisjoint(args) or world().rank == 0,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes),
     )
 

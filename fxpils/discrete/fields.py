@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
+from numpy.polynomial import legendre
 from torch import Tensor
 
 from fxpils.discrete.linear import SparseMap
@@ -42,16 +43,27 @@ class Nodes:
 
     def basis(self, reference: np.ndarray) -> np.ndarray:
         """The element's basis functions at points of the reference cell, ``(points, nodes)``."""
-        dimension = reference.shape[1]
-        powers = np.indices((self.degree + 1,) * dimension).reshape(dimension, -1).T
+        return self._derivative(reference, None)
+
+    def slopes(self, reference: np.ndarray) -> np.ndarray:
+        """Their derivatives along each of that cell's axes, ``(tdim, points, nodes)``."""
+        return np.stack([self._derivative(reference, axis) for axis in range(self.tdim)])
+
+    def _derivative(self, reference: np.ndarray, axis: int | None) -> np.ndarray:
+        powers = np.indices((self.degree + 1,) * self.tdim).reshape(self.tdim, -1).T
         if self.is_simplex:
             powers = powers[powers.sum(axis=1) <= self.degree]
 
-        def polynomials(points: np.ndarray) -> np.ndarray:
-            legendre = np.polynomial.legendre.legvander(2 * points - 1, self.degree)
-            return legendre[:, np.arange(dimension), powers].prod(axis=2)
+        def polynomials(points: np.ndarray, axis: int | None) -> np.ndarray:
+            values = legendre.legvander(2 * points - 1, self.degree)
+            if axis is not None:
+                derivative = legendre.legder(np.eye(self.degree + 1), scl=2)
+                values[:, axis] = values[:, axis, : len(derivative)] @ derivative
+            return values[:, np.arange(self.tdim), powers].prod(axis=2)
 
-        return np.linalg.solve(polynomials(self.reference).T, polynomials(reference).T).T
+        return np.linalg.solve(
+            polynomials(self.reference, None).T, polynomials(reference, axis).T
+        ).T
 
     def interpolation(self, target: "Nodes") -> sp.csr_array:
         """The matrix from values at these nodes to values at other nodes on the same mesh."""

@@ -196,6 +196,8 @@ def as_columns(x: Tensor) -> Tensor:
 
 def _is_wide(x: Tensor) -> bool:
     """Whether ``_sum_rows`` beats a sparse product: it does once a row fills a vector register."""
+    if x.is_cuda:  # There it is the one of the two whose sums repeat exactly.
+        return torch.are_deterministic_algorithms_enabled()
     return len(x) >= 16 and x.dtype == torch.float32 and x.is_cpu
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxpils.discrete.constraints import Constraint
 from fxpils.discrete.fields import Fields, Layout, Nodes, Part
+from fxpils.discrete.physics import Physics
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Signature:
         features: For each part of an unknown, ``(nodes, features)`` that describe where a node
             lies relative to the boundary, and that converge as the mesh is refined.
         feedback: For a time step, the unknown that becomes each input of the next step.
+        physics: The form and its fixed data, unless a file of version 1 is the source.
     """
 
     mesh: Nodes
@@ -33,6 +35,7 @@ class Signature:
     constraints: dict[str, Constraint]
     features: dict[str, np.ndarray]
     feedback: dict[str, str]
+    physics: Physics | None = None
 
     @property
     def size(self) -> int:

@@ -28,6 +28,7 @@ from fxpils.fem.frozen import Frozen, other_coefficients
 from fxpils.fem.functional import batched_functional
 from fxpils.fem.newton import Newton, restricted
 from fxpils.fem.nullspace import Probes, set_gauges
+from fxpils.fem.physics import physics_of
 from fxpils.fem.saving import save_on_any_rank
 from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
@@ -113,6 +114,7 @@ class Problem(BaseProblem):
             constraints,
             boundary_features(domain, outputs, constraints),
             feedback,
+            physics_of(list(blocks.values()), self._varying),
         )
         samplers = {name: d.sampler(layouts[name]) for name, d in (inputs or {}).items()}
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)

@@ -8,6 +8,7 @@ from fxpils.discrete.constraints import Constraint, Gauge
 from fxpils.discrete.fields import Layout, Nodes, Part
 from fxpils.discrete.limits import Limits
 from fxpils.discrete.linear import SparseMap, Table
+from fxpils.discrete.physics import Physics
 from fxpils.discrete.proportion import Proportion
 from fxpils.discrete.scales import Scale
 from fxpils.discrete.signature import Signature
@@ -25,7 +26,10 @@ OPERATOR_STATE = (
 )
 """With ``SCALE``, the records in ``Operator.state``."""
 FIELDS = (
-    Record("fields", Signature, "mesh inputs unknowns support constraints features feedback"),
+    Record(
+        "fields", Signature, "mesh inputs unknowns support constraints features feedback physics"
+    ),
+    Record("fixed data", Physics, "form constants functions regions"),
     Record("field", Layout, "parts"),
     Record("part", Part, "name dofs nodes mass shape"),
     Record("nodes", Nodes, "points cells reference cell_type degree"),

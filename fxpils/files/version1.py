@@ -43,7 +43,7 @@ KINDS = {
     "UniformSampler": "uniform",
 }
 # The keys that version 1 lacked. Null stands for "not known".
-ADDED: dict[str, dict[str, Any]] = {"part": {"shape": None}}
+ADDED: dict[str, dict[str, Any]] = {"part": {"shape": None}, "fields": {"physics": None}}
 # The numbers that its networks had in their code.
 NETWORK_SETTINGS: dict[str, dict[str, Any]] = {
     "lattice": {

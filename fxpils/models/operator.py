@@ -20,6 +20,7 @@ from fxpils.discrete.limits import Limits
 from fxpils.discrete.linear import is_transformed
 from fxpils.discrete.problem import DiscreteProblem
 from fxpils.discrete.proportion import LoadSize, Proportion
+from fxpils.discrete.sameness import differences
 from fxpils.discrete.scales import Scale, Scaling
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, RangeError
@@ -29,6 +30,7 @@ from fxpils.models.network import Network, signature_of
 from fxpils.models.precision import widened
 from fxpils.models.ranges import Drift, RangeCheck, RangeWarning
 from fxpils.models.survey import limits_from_scales, moved_limits, survey_limits
+from fxpils.models.tf32 import without_tf32
 
 DOFS_AT_ONCE = 1_000_000
 SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
@@ -202,12 +204,13 @@ class Operator(nn.Module):
         weight = next((p for p in self.model.parameters() if p.is_floating_point()), like)
         standardized = {n: self._scalings[n].standardize(x) for n, x in inputs.items()}
         outputs = None
-        if precise and like.itemsize > weight.itemsize:
-            # A network of the user's may insist on float32 somewhere inside.
-            with suppress(*() if isinstance(self.model, Network) else (RuntimeError,)):
-                outputs = widened(self.model)(batches.convert(standardized, weight.device))
-        if outputs is None:
-            outputs = self.model(batches.convert(standardized, weight))
+        with without_tf32(weight.device):
+            if precise and like.itemsize > weight.itemsize:
+                # A network of the user's may insist on float32 somewhere inside.
+                with suppress(*() if isinstance(self.model, Network) else (RuntimeError,)):
+                    outputs = widened(self.model)(batches.convert(standardized, weight.device))
+            if outputs is None:
+                outputs = self.model(batches.convert(standardized, weight))
         outputs = batches.checked(outputs, self.signature.unknowns, "model output")
         return {name: self._scalings[name].restore(y.to(like)) for name, y in outputs.items()}
 
@@ -278,9 +281,21 @@ class Operator(nn.Module):
             for name in states[0]
         }
 
-    def on(self, problem: Any) -> "Operator":
-        """A copy with the same weights, scales and verdict, on another problem's mesh."""
-        return self.moved(problem)
+    def on(self, problem: Any, extrapolate: bool = False) -> "Operator":
+        """A copy with the same weights, scales and verdict, on another mesh of its problem.
+
+        Another domain, form or fixed coefficient raises a ``RangeError``, or with ``extrapolate``
+        draws a ``RangeWarning``.
+        """
+        moved = self.moved(problem)
+        if found := "; ".join(differences(self.signature, moved.signature)):
+            self._object(
+                f"The operator was trained on another problem: here {found}. Train it further on "
+                "this one with fx.train(problem, model=operator).",
+                extrapolate,
+                stacklevel=2,
+            )
+        return moved
 
     def moved(self, problem: Any) -> "Operator":
         """``on`` for any problem with the same fields, to train further there."""

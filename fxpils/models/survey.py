@@ -118,7 +118,8 @@ def _roll_outs(
 
 def _beyond(seen: np.ndarray, summary: Summary) -> np.ndarray:
     """For each column, a value that further samples do not exceed."""
-    seen, count = seen[np.isfinite(seen).all(axis=1)], len(summary.present)
+    # Repeats of a few given rows would make their tail look short.
+    seen, count = np.unique(seen[np.isfinite(seen).all(axis=1)], axis=0), len(summary.present)
     if not len(seen):  # The loads were all zero, which passes anyway.
         return np.zeros(seen.shape[1])
     signs = np.repeat([-1, 1], count)

@@ -3,12 +3,10 @@
 import numpy as np
 import scipy.sparse as sp
 from scipy.spatial import KDTree
-from scipy.special import roots_sh_jacobi
 
+from fxpils.discrete.cells import gauss_rule, metrics
 from fxpils.discrete.fields import Nodes, Part
 from fxpils.discrete.lattice import Lattice
-
-_POINTS_AT_ONCE = 500_000
 
 
 def extension(part: Part, support: np.ndarray, size: int) -> list[sp.csr_array]:
@@ -40,15 +38,10 @@ def moments(mesh: Nodes, nodes: Nodes, lattice: Lattice) -> sp.csr_array:
     orders = np.clip(np.ceil(2 * spans + 0.5), 1, 24).astype(int)
     total = sp.csr_array((int(np.prod(lattice.shape)), len(nodes.points)))
     for order in np.unique(orders):
-        reference, weights = _gauss_rule(mesh, order)
+        reference, weights = gauss_rule(mesh, order)
         shapes, basis = mesh.basis(reference), nodes.basis(reference)
-        nudges = 1e-5 * np.eye(reference.shape[1])
-        slopes = np.stack([mesh.basis(reference + nudge) - shapes for nudge in nudges])
-        chosen = np.flatnonzero(orders == order)
-        for cells in np.array_split(chosen, 1 + len(chosen) * len(weights) // _POINTS_AT_ONCE):
-            local = corners[cells] - corners[cells, :1]
-            tangents = np.einsum("tqn,cng->cqtg", slopes, local, optimize=True)
-            volumes = weights * np.sqrt(np.abs(np.linalg.det(tangents @ tangents.swapaxes(2, 3))))
+        for cells, metric in metrics(mesh, np.flatnonzero(orders == order), reference):
+            volumes = weights * np.sqrt(np.abs(np.linalg.det(metric)))
             values = volumes[:, :, None] * basis
             columns = np.broadcast_to(nodes.cells[cells, None], values.shape)
             starts = np.arange(volumes.size + 1) * basis.shape[1]
@@ -58,15 +51,3 @@ def moments(mesh: Nodes, nodes: Nodes, lattice: Lattice) -> sp.csr_array:
             total = total + lattice.spline(points).T @ sampled
     coverage = total.sum(axis=1)
     return sp.csr_array(total * (coverage.sum() / np.square(coverage).sum()))
-
-
-def _gauss_rule(mesh: Nodes, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """A product rule on the reference cell, collapsed onto it if that is a simplex."""
-    points, weights = np.zeros((1, 0)), np.ones(1)
-    for axis in range(mesh.tdim):
-        x, w = roots_sh_jacobi(order, 1 + axis * mesh.is_simplex, 1)
-        shrunk = points * (1 - x[:, None, None] * mesh.is_simplex)
-        new = np.broadcast_to(x[:, None, None], (order, len(points), 1))
-        points = np.concatenate([shrunk, new], axis=2).reshape(-1, axis + 1)
-        weights = np.outer(w, weights).ravel()
-    return points, weights

@@ -61,6 +61,6 @@ def report(problem: fx.Problem, operator: fx.Operator, folder: Path) -> dict[str
     square = problem.functional(u**2 * ufl.dx)
     for inputs in problem.test_batches(count):
         exact = closed_form(problem, inputs["f"])
-        missed = operator(inputs)["u"] - exact
+        missed = operator({"f": inputs["f"].float()})["u"] - exact
         errors += (square({"u": missed}, inputs) / square({"u": exact}, inputs)).sqrt().tolist()
     return {"closed_form_error": {"u": float(np.mean(errors))}} if errors else {}

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from fxpils.discrete import batches
+from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
+from fxpils.discrete.scales import Scaling
 from fxpils.errors import TrainingError
 from fxpils.models.operator import Operator
 
@@ -42,4 +44,21 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[floa
     single = (
         (rounded - exact).abs().max() < 1e-4 * unit and 1e-20 < unit < 1e30 and max(offsets) < 100
     )
+    single = single and _fits_float32(problem, operator, inputs)
     return unit, torch.float32 if single else torch.float64
+
+
+def _fits_float32(problem: BaseProblem, operator: Operator, inputs: Fields) -> bool:
+    """Whether each part and its residual are so near one that their ratios stay in range.
+
+    A constant leaves some equations without a residual, so the state is a rough one.
+    """
+    signature, rough = problem.signature, {}
+    for name, constant in operator.offsets(inputs).items():
+        noise = torch.arange(constant.shape[1]).to(constant).cos().expand_as(constant) / 10
+        rough[name] = Scaling(signature.unknowns[name], operator.scales).restore(noise)
+    residual = signature.stack(problem.discrete.residual(rough, inputs)).nan_to_num(0, 0, 0).abs()
+    parts = signature.stacked_parts()
+    sizes = [float(residual[:, part.dofs].max()) for part in parts]
+    sizes += [operator.scales[part.name].scale.max() for part in parts]
+    return all(1e-15 < size < 1e15 for size in sizes if size)

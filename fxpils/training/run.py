@@ -87,7 +87,10 @@ def train(
         folder = _claim(settings, ranks, stack)
         stack.enter_context(sharing_cores(ranks))
         display.print(summary)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), tuned_for_steps():
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            tuned_for_steps(device),
+        ):
             run, operator = _on_each(
                 ranks, lambda: _set_up(problem, model, settings, device, display)
             )

@@ -13,7 +13,7 @@ from ufl.algorithms.domain_analysis import group_form_integrals
 
 from fxpils.errors import InputError
 
-_MEASURES = {"cell": "dx", "exterior_facet": "ds", "interior_facet": "dS"}
+MEASURES = {"cell": "dx", "exterior_facet": "ds", "interior_facet": "dS"}
 
 
 def fix_quadrature(form: ufl.Form) -> ufl.Form:
@@ -26,7 +26,7 @@ def fix_quadrature(form: ufl.Form) -> ufl.Form:
         return form
     _check_supported(form)
     domain = mesh_of(form)
-    data = {kind: _subdomain_data(form, kind) for kind in _MEASURES}
+    data = {kind: _subdomain_data(form, kind) for kind in MEASURES}
     grouped = group_form_integrals(
         preprocess_form(form, complex_mode=False),
         form.ufl_domains(),
@@ -42,7 +42,7 @@ def fix_quadrature(form: ufl.Form) -> ufl.Form:
         for tag in integral.subdomain_id():
             if tag != "otherwise" and not len(entities_of(domain, kind, tag, data[kind])):
                 raise InputError(
-                    f"The form integrates over {_MEASURES[kind]}({tag}), but no "
+                    f"The form integrates over {MEASURES[kind]}({tag}), but no "
                     f"{kind.replace('_', ' ')} has the tag {tag}. Check the number, and give the "
                     "measure its tags as subdomain_data."
                 )
@@ -87,14 +87,14 @@ def _subdomain_data(form: ufl.Form, kind: str) -> Any:
     distinct = {id(data): data for data in given if data is not None}
     if len(distinct) > 1:
         raise InputError(
-            f"The form's {_MEASURES[kind]} measures have different subdomain_data. Give them all "
+            f"The form's {MEASURES[kind]} measures have different subdomain_data. Give them all "
             "the same MeshTags, or the same list of (id, entities)."
         )
     data = next(iter(distinct.values()), None)
     dim = form.ufl_domain().topological_dimension - (kind != "cell")
     if isinstance(data, mesh.MeshTags) and data.dim != dim:
         raise InputError(
-            f"The subdomain_data of {_MEASURES[kind]} tags entities of dimension {data.dim}. "
+            f"The subdomain_data of {MEASURES[kind]} tags entities of dimension {data.dim}. "
             f"Give it tags of dimension {dim}."
         )
     return data
@@ -115,7 +115,7 @@ def _check_supported(form: ufl.Form) -> None:
     if domain.comm.size > 1:
         raise InputError("The mesh is split among several ranks. Create it on MPI.COMM_SELF.")
     for integral in form.integrals():
-        if integral.integral_type() not in _MEASURES:
+        if integral.integral_type() not in MEASURES:
             raise InputError(
                 f"The form has a {integral.integral_type()} integral, which fxpils does not "
                 "support. Write it with dx, ds and dS."

@@ -1,0 +1,76 @@
+"""A form's fixed data, described apart from its mesh."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from ufl import classes
+from ufl.corealg.traversal import unique_post_traversal
+
+from fxpils.discrete.fields import union
+from fxpils.discrete.physics import Physics
+from fxpils.fem.forms.measures import MEASURES, entities_of, mesh_of
+from fxpils.fem.spaces import Coefficient, values_of
+
+
+def physics_of(forms: Sequence[ufl.Form], varying: dict[str, Coefficient]) -> Physics:
+    names = {coefficient: name for name, coefficient in varying.items()}
+    constants = _fixed((c for form in forms for c in form.constants()), names)
+    functions = _fixed((f for form in forms for f in form.coefficients()), names)
+    names |= {fixed: str(index) for index, fixed in enumerate(constants + functions)}
+    terms, regions = [], {}
+    for index, form in enumerate(forms):
+        for integral in form.integrals():
+            measure = f"{MEASURES[integral.integral_type()]}({integral.subdomain_id()})"
+            terms.append(f"{index} {measure} {_digest(integral.integrand(), names)}")
+            if integral.subdomain_id() != "everywhere" and measure not in regions:
+                regions[measure] = _touched_nodes(mesh_of(form), integral)
+    return Physics(
+        {ufl.__version__: _hashed(sorted(terms))},
+        [values_of(constant).copy() for constant in constants],
+        [_at_midpoints(function) for function in functions],
+        regions,
+    )
+
+
+def _fixed(found: Iterable[Coefficient], varying: dict[Coefficient, str]) -> list[Coefficient]:
+    return sorted(set(found) - set(varying), key=lambda coefficient: coefficient.count())
+
+
+def _digest(integrand: classes.Expr, names: dict[Coefficient, str]) -> str:
+    """It leaves out what differs between two builds: meshes, elements, counters and term order."""
+    digests: dict[classes.Expr, str] = {}
+    for node in unique_post_traversal(integrand):
+        words = [digests[operand] for operand in node.ufl_operands]
+        if isinstance(node, classes.Sum | classes.Product):
+            words.sort()
+        elif isinstance(node, classes.RealValue):
+            words = [f"{float(node):.6e}"]
+        elif isinstance(node, classes.MultiIndex):
+            words = [str(i) if isinstance(i, classes.FixedIndex) else ":" for i in node]
+        digests[node] = _hashed([names.get(node, type(node).__name__), *words])
+    return digests[integrand]
+
+
+def _hashed(words: list[str]) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()
+
+
+def _touched_nodes(domain: mesh.Mesh, integral: ufl.Integral) -> np.ndarray:
+    kind, tdim = integral.integral_type(), domain.topology.dim
+    entities = entities_of(domain, kind, integral.subdomain_id(), integral.subdomain_data())
+    nodes = domain.geometry.dofmaps[0][entities[:, 0]]
+    if kind != "cell":
+        element = domain.ufl_domain().ufl_coordinate_element().basix_element
+        on_facet = np.array(element.entity_closure_dofs[tdim - 1])
+        nodes = np.take_along_axis(nodes, on_facet[entities[:, 1]], axis=1)
+    return union([nodes.ravel()])
+
+
+def _at_midpoints(function: fem.Function) -> tuple[np.ndarray, np.ndarray]:
+    domain = function.function_space.mesh
+    cells = np.arange(len(domain.geometry.dofmaps[0]), dtype=np.int32)
+    points = mesh.compute_midpoints(domain, domain.topology.dim, cells)
+    return points[:, : domain.geometry.dim], function.eval(points, cells).reshape(len(cells), -1)
