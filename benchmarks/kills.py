@@ -64,8 +64,8 @@ def main(kills: int = 20, steps: int = 60, seed: int = 0) -> None:
             while child.is_alive() and not reached.wait(0.1):
                 pass
             time.sleep(rng.uniform(0, 10 * interval if late else interval))
-            partial = out / f".{child.pid}.{CHECKPOINT}"
-            while aimed_at_write and child.is_alive() and not partial.exists():
+            partial = f".*.{CHECKPOINT}"
+            while aimed_at_write and child.is_alive() and not any(out.glob(partial)):
                 time.sleep(1e-3)
             child.kill()
             child.join()
@@ -73,7 +73,7 @@ def main(kills: int = 20, steps: int = 60, seed: int = 0) -> None:
                 continue
             if child.exitcode != -signal.SIGKILL:
                 sys.exit("A run failed on its own.")
-            mid_write.append(partial.exists())
+            mid_write.append(any(out.glob(partial)))
             resumed_from.append(len(saved_losses(out)))
             identical.append(train(out, tiny.network(problem)) == expected)
     row = {
