@@ -26,7 +26,7 @@ def differences(old: Signature, new: Signature) -> Iterator[str]:
         if not _is_same_dirichlet(name, old, new):
             yield f"'{name}' has other Dirichlet conditions"
     if old.physics and new.physics:  # Files of version 1 have none.
-        yield from _other_physics(old.physics, new.physics)
+        yield from _other_physics(old.physics, new.physics, old.mesh.tdim)
         for tag in old.physics.regions.keys() & new.physics.regions.keys():
             places = [
                 s.mesh.points[p.regions[tag]] for s, p in ((old, old.physics), (new, new.physics))
@@ -35,7 +35,7 @@ def differences(old: Signature, new: Signature) -> Iterator[str]:
                 yield f"{tag} covers another region"
 
 
-def _other_physics(old: Physics, new: Physics) -> Iterator[str]:
+def _other_physics(old: Physics, new: Physics, dimension: int) -> Iterator[str]:
     if any(new.form.get(version, digest) != digest for version, digest in old.form.items()):
         yield "the form, or a number in it, is another"
         return
@@ -43,7 +43,7 @@ def _other_physics(old: Physics, new: Physics) -> Iterator[str]:
         if was.shape != now.shape or not np.allclose(now, was, rtol=ROUNDING, atol=0):
             yield f"a fixed Constant is {now.tolist()}, not {was.tolist()}"
     for pair in zip(old.functions, new.functions, strict=False):
-        if not _is_same_field(*pair):
+        if not _is_same_field(dimension, *pair):
             yield "a fixed Function has other values"
 
 
@@ -93,7 +93,8 @@ def _is_same_dirichlet(name: str, old: Signature, new: Signature) -> bool:
     if old.constraints[name].sources.keys() != new.constraints[name].sources.keys():
         return False
     return all(
-        _is_same_region([ours[0], theirs[0]], old.mesh, new.mesh) and _is_same_field(ours, theirs)
+        _is_same_region([ours[0], theirs[0]], old.mesh, new.mesh)
+        and _is_same_field(old.mesh.tdim - 1, ours, theirs)
         for ours, theirs in zip(_dirichlet(name, old), _dirichlet(name, new), strict=True)
     )
 
@@ -123,14 +124,14 @@ def _is_same_region(places: list[np.ndarray], *meshes: Nodes) -> bool:
     return True
 
 
-def _is_same_field(*fields: tuple[np.ndarray, np.ndarray]) -> bool:
+def _is_same_field(dimension: int, *fields: tuple[np.ndarray, np.ndarray]) -> bool:
     """Whether two sets of points and values agree, to within how much they vary locally."""
     (points, values), (finer, theirs) = sorted(fields, key=lambda field: len(field[0]))
     if values.shape[1] != theirs.shape[1]:
         return False
     if not len(points):
         return True
-    nearest = range(1, min(len(points), 2 ** points.shape[1] + 1) + 1)
+    nearest = range(1, min(len(points), 2**dimension + 1) + 1)
     own, other = (
         v[KDTree(x).query(points, nearest)[1]] for x, v in ((points, values), (finer, theirs))
     )
