@@ -11,6 +11,7 @@ from fxpils import memory
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, DiscreteProblem, batches_of_test
 from fxpils.discrete.references import References
+from fxpils.discrete.responses import Responses
 from fxpils.discrete.scales import Scale
 from fxpils.errors import InputError
 from fxpils.files.problem import PROBLEM, SAMPLERS
@@ -35,6 +36,7 @@ class SavedProblem(BaseProblem):
 
     discrete: DiscreteProblem
     stored_scales: dict[str, Scale]
+    stored_responses: Responses
     held_fixed: list[str]
     design: Design
     metric: Metric
@@ -50,9 +52,17 @@ class SavedProblem(BaseProblem):
         return self.stored_scales
 
     @property
+    def responses(self) -> Responses:
+        return self.stored_responses
+
+    @property
     def jacobian_reads(self) -> set[str]:
         """Nothing, since all that is left of the Jacobian is the stored preconditioner."""
         return set()
+
+    @property
+    def is_linear(self) -> bool:
+        return self.frozen_at is None
 
     def references(self, index: int, count: int) -> References:
         return self.tests[index].first(count)
@@ -114,12 +124,13 @@ def save_problem(
     if around is not None:
         built.refresh(*problem.discrete.survey_predictions(around.moved(problem).predict_in_chunks))
     metric = built.metric.replayed(portable=True)
-    place = "generic states" if around is None else "an operator's predictions"
+    place = "states that it takes" if around is None else "an operator's predictions"
     path.parent.mkdir(parents=True, exist_ok=True)  # If this fails, let it be before the solves.
     design = _stored_design(built.design, metric)
     content = {
         "problem": problem.discrete,
         "scales": problem.scales,
+        "responses": problem.responses,
         "held_fixed": problem.held_fixed,
         "preconditioner": design.preconditioner,
         "norm": design.norm,
@@ -158,7 +169,7 @@ def _check_content(problem: BaseProblem, loss: str, test_samples: int) -> None:
 def _stored_design(design: Design, metric: Metric) -> Design:
     """The design as plain data, with the norm that ``auto`` chose."""
     if design.norm == "auto" and metric.preconditioners:
-        design = replace(design, norm="mass" if metric.error_norm else "dual")
+        design = replace(design, norm="sobolev" if metric.error_norm else "dual")
     if not isinstance(design.preconditioner, str | dict):
         design = replace(design, preconditioner=type(design.preconditioner).__name__)
     return design
@@ -178,6 +189,7 @@ def load_problem(path: str | Path) -> SavedProblem:
     return SavedProblem(
         content["problem"],
         content["scales"],
+        content["responses"],
         content["held_fixed"],
         Design(content["preconditioner"], content["norm"], content["schur_weight"]),
         content["metric"],

@@ -10,7 +10,6 @@ from fxpils.discrete import batches
 from fxpils.discrete.linear import TwoWayMap
 from fxpils.preconditioners.builders import block_norm
 from fxpils.preconditioners.conditioning import condition_number
-from fxpils.preconditioners.design import first_states
 from fxpils.preconditioners.methods import LU
 from fxpils.preconditioners.system import System
 from studies.data import Spec, problem_of
@@ -42,7 +41,7 @@ class Condition(NamedTuple):
 
     def measure(self) -> float:
         problem = problem_of(self.spec)
-        system = problem.linearize(*(batches.select(f, [0]) for f in first_states(problem)))
+        system = problem.linearize(*(batches.select(f, [0]) for f in problem.typical()))
         inverse = norm = None
         if self.loss == "blend":
             inverse = Blend(problem, self.value)

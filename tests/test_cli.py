@@ -63,7 +63,7 @@ def test_a_folder_named_like_a_network_is_not_taken_for_the_model():
 
 
 def test_failure_on_the_default_budget_is_saved_and_ends_in_an_error(capsys, monkeypatch):
-    monkeypatch.setattr("fxpils.training.run.DEFAULT_STEPS", 1)
+    monkeypatch.setattr("fxpils.training.recipe.DEFAULT_STEPS", 1)
     status, text = failure(tiny.diffusion, ["--test-samples", "4", "--out", "run"], capsys)
     assert status == 1 and "still falling" in text and "saved in 'run'" in text
     with pytest.warns(match="Training failed"):

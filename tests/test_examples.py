@@ -14,7 +14,11 @@ EXAMPLES = {
     "channel": ("--size 0.1 --steps 400", "norm", 0.45),
     "darcy": ("--size 0.12", "GAMG V-cycle rescaled", 0.3),
     "cavity": ("--cells 6 --reynolds 10 100", "LU", 0.3),
-    "elasticity": ("--size 0.03", "LU", 0.3),
+    "elasticity": ("--size 0.03 --steps 250", "energy's gradient", 0.1),
+    "beam": ("--cells 6 1 1 --steps 1000 --load 4", "energy's gradient", 0.2),
+    "heated_cavity": ("--cells 5 --rayleigh 1e3 1e4", "sobolev", 0.2),
+    "magnet": ("--size 0.02 --steps 400", "energy's gradient", 0.1),
+    "two_phase_darcy": ("--nodes 17", "GAMG", 0.4),
     "convection": ("--cells 12 --peclet 20", "LU factorisation at the nearest", 0.4),
     "helmholtz": ("--cells 8 --wavelengths 1.5", "LU", 0.3),
     "poisson": ("--nodes 17 --modes 3", "GAMG", 0.05),
@@ -32,7 +36,11 @@ def test_an_example_learns(name, tmp_path, monkeypatch):
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert preconditioner in metrics["preconditioner"]
     assert metrics["tested_samples"] == 8 and not metrics["failed"]
-    for errors in (metrics["test_error"], metrics["error_over_variation"]):
+    for errors in (
+        metrics["test_error"],
+        metrics["error_over_variation"],
+        metrics["gradient_error"],
+    ):
         assert max(errors.values()) < bound
     assert (tmp_path / "prediction.png").stat().st_size > 10_000
 

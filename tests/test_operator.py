@@ -93,7 +93,8 @@ def test_refusals_name_the_input(operator, change, message):
         operator(FORMULAS | CONSTANTS | change)
 
 
-def test_chunks_keep_values_and_gradients_but_no_activations(operator, monkeypatch):
+def test_chunks_keep_values_and_gradients_but_no_activations(monkeypatch):
+    operator = untrained(diffusion(), lambda p: fx.LatticeNet(p, width=8, depth=1, modes=0))
     inputs = diffusion().sample(7, seed=0)
     inputs["f"].requires_grad_()
 

@@ -18,7 +18,7 @@ CHOICES = {
     "neumann": ("GAMG", lambda: scalar(16, 16, walls=False)),
     "one free node": ("GAMG", lambda: scalar(2, 2)),
     "one square": ("GAMG", lambda: scalar(1, 1, walls=False)),
-    "jump": ("GAMG V-cycle, in the mass", lambda: scalar(16, 16, k="jump")),
+    "jump": ("GAMG V-cycle, in the dual", lambda: scalar(16, 16, k="jump")),
     "elasticity": ("GAMG", lambda: beam(12, 12)),
     "cantilever": ("LU", lambda: beam(24, 6)),
     "stokes": ("block norm", lambda: flow(4, 4)),
@@ -28,7 +28,7 @@ CHOICES = {
     "mixed": ("block norm", lambda: flow(4, 4, kind="mixed", sign=1)),
     "stabilised": ("block norm", lambda: flow(8, 8, kind="stabilised", sign=1, viscosity=1e-6)),
     "channel": ("LU", lambda: flow(30, 2, size=(50.0, 1.0), outlet=True)),
-    "convection": ("LU", lambda: scalar(16, 16, flow=30)),
+    "convection": ("LU factorisation, in the sobolev", lambda: scalar(16, 16, flow=30)),
     "helmholtz": ("LU", lambda: scalar(16, 16, reaction=-400)),
     "navier-stokes": ("LU", lambda: flow(4, 4, kind="inertia", viscosity=0.05)),
     "indefinite flow": ("LU", lambda: flow(4, 4, reaction=-200)),
@@ -127,12 +127,14 @@ def test_a_varying_coefficient_is_adapted_to_where_that_helps(k, adaptation):
     assert max(adapted) < 200 and np.log(frozen).mean() > np.log(adapted).mean() + 1
 
 
-def test_independent_materials_get_a_factorisation_each():
-    problem = scalar(12, 12, k="materials")
+def test_independent_materials_without_an_energy_get_a_factorisation_each():
+    assert fx.PreconditionedLoss(scalar(12, 12, k="materials")).metric.energy
+    problem = scalar(12, 12, k="materials", flow=1)
     loss = fx.PreconditionedLoss(problem)
     assert "of each sample" in loss.description
     solution, inputs = draw(problem)
-    exact = SupervisedLoss(problem).per_sample(solution, inputs)
+    error = problem.signature.impose(solution, inputs)["u"] - problem.solve(inputs)["u"]
+    exact = (error * loss.metric.error_norm(error)).sum(dim=1) / 2
     torch.testing.assert_close(loss.per_sample(solution, inputs), exact)
     u = solution["u"].requires_grad_()
     assert torch.autograd.gradcheck(lambda u: loss({"u": u}, inputs), u, fast_mode=True)
@@ -141,8 +143,8 @@ def test_independent_materials_get_a_factorisation_each():
 
 
 def test_a_fixed_jump_needs_no_adaptation():
-    loss = fx.PreconditionedLoss(scalar(16, 16, k="jump"))
-    assert loss.description.startswith("GAMG V-cycle, in") and dense_condition(loss) < 20
+    loss = fx.PreconditionedLoss(scalar(16, 16, k="jump"), "gamg", "mass")
+    assert "GAMG V-cycle, in" in loss.description and dense_condition(loss) < 20
 
 
 def test_a_users_map_is_an_inverse_or_a_norm():

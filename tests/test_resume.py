@@ -68,7 +68,9 @@ def test_resume_in_the_middle_of_a_recovery_with_dropout(problem, tmp_path):
         model.encoder.lift_fields = torch.nn.Sequential(
             torch.nn.Dropout(), model.encoder.lift_fields
         )
-        return tiny.at_step(model, spoiled_at, lambda: model.decoders[0].head.bias.data.add_(1e5))
+        return tiny.at_step(
+            model, spoiled_at, lambda: model.combinations[0].whole.bias.data.add_(1e5)
+        )
 
     whole = train(problem, None, network(53), steps=60)
     stop(problem, tmp_path, 54, network(53), steps=60)

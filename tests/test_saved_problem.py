@@ -16,6 +16,7 @@ from fxpils.cli.commands import run
 from fxpils.discrete.samplers import FunctionSampler
 from fxpils.files.formats import CHECKPOINT
 from fxpils.files.problem import PROBLEM
+from fxpils.losses.selection import select_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
 PROBLEMS = {
@@ -70,7 +71,7 @@ def output(folder):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_training_without_solvers_matches_the_live_problem(problems, folder, output, name):
     problem, choice = problems[name], "gamg" if name == "coefficient" else "auto"
-    loss = fx.PreconditionedLoss(problem, choice, replay=True)
+    loss = select_loss(problem, "auto", choice, 8.0, replay=True)
     losses, per_sample = [], loss.per_sample
 
     def recording(solution, inputs):
@@ -158,6 +159,7 @@ def test_what_cannot_be_saved_is_refused_before_the_test_solves(problems, tmp_pa
 
 def test_a_failed_solve_costs_a_saved_problem_only_its_sample(problems, tmp_path, monkeypatch):
     problem = problems["nonlinear"]
+    assert problem.responses  # Its solves are not to be counted.
     whole, solve, calls = problem.references(0, 4), problem.newton.solve, itertools.count()
 
     def flaky(*arguments):

@@ -84,7 +84,7 @@ each_case = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parent
 @each_case
 def test_the_operators_of_a_case_predict_what_they_did(folder):
     inputs, arrays = case_arrays(folder)
-    for name in {"stopped", "operator", "own"} & set(arrays):
+    for name in {"stopped", "operator", "own", "modes"} & set(arrays):
         operator = fx.load(folder / f"{name}.h5", stored_cases.Own() if name == "own" else None)
         torch.testing.assert_close(*operator(inputs).values(), arrays[name])
 
@@ -135,6 +135,11 @@ def test_the_fixtures_hold_every_class_of_version_1():
     assert found == {*version1.KINDS, "SavedProblem", "Design"} and len(found) == 34
 
 
+def test_the_fixtures_hold_every_record_of_the_present_version():
+    found = kinds_in((STORED.parent / f"v{PROBLEM.version}").glob("*/*.h5"), "kind")
+    assert found == {record.kind for record in OPERATOR.records + PROBLEM.records}
+
+
 @pytest.mark.parametrize(
     "record", dict.fromkeys(OPERATOR.records + PROBLEM.records), ids=lambda r: r.kind
 )
@@ -153,7 +158,7 @@ def test_a_file_names_no_class(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*barely beats")
 def test_a_network_follows_its_file_and_not_the_present_defaults(monkeypatch):
-    monkeypatch.setattr(Details.__new__, "__defaults__", (3, (0, 1), 7, (1, 3, 5)))
+    monkeypatch.setattr(Details.__new__, "__defaults__", (3, (0, 1), 7, (1, 3, 5), *Details()[4:]))
     inputs, arrays = expected()
     operator = fx.load(STORED / "lattice.h5").on(make_problem())
     torch.testing.assert_close(operator(inputs)["u"], arrays["lattice"])

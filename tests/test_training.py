@@ -54,8 +54,8 @@ def strict_json(path):
 
 @pytest.mark.parametrize(("transient", "steps"), [(False, 2), (True, 4)])
 def test_a_time_step_has_a_default_budget_of_its_own(monkeypatch, transient, steps):
-    monkeypatch.setattr("fxpils.training.run.DEFAULT_STEPS", 2)
-    monkeypatch.setattr("fxpils.training.run.ROLL_OUT_STEPS", 4)
+    monkeypatch.setattr("fxpils.training.recipe.DEFAULT_STEPS", 2)
+    monkeypatch.setattr("fxpils.training.recipe.ROLL_OUT_STEPS", 4)
     problem = tiny.diffusion(transient=transient)
     assert train(problem, steps=None).metrics["steps"] == steps
     assert train(problem, steps=None, minutes=1e-4).metrics["configuration"]["steps"] is None

@@ -59,11 +59,11 @@ def test_only_more_training_and_a_test_together_clear_a_failure(problem, tmp_pat
 
 
 def test_a_failure_on_the_default_budget_is_an_error_with_the_operator(problem, monkeypatch):
-    monkeypatch.setattr("fxpils.training.run.DEFAULT_STEPS", 1)
+    monkeypatch.setattr("fxpils.training.recipe.DEFAULT_STEPS", 1)
     with pytest.raises(fx.TrainingError, match=r"still falling.*\.operator") as caught:
         train(problem, steps=None)
     assert caught.value.operator.metrics["failed"]
-    monkeypatch.setattr("fxpils.training.run.DEFAULT_STEPS", 100)
+    monkeypatch.setattr("fxpils.training.recipe.DEFAULT_STEPS", 100)
     assert train(problem, steps=None).metrics["test_error"]["u"] < 0.2
 
 

@@ -45,10 +45,12 @@ def network(problem):
 
 def at_step(model, step, action):
     """The model, which calls ``action`` in its ``step``-th training step."""
+    import torch
+
     steps = itertools.count(1)
 
     def hook(module, inputs):
-        if module.training and next(steps) == step:
+        if module.training and torch.is_grad_enabled() and next(steps) == step:
             action()
 
     model.register_forward_pre_hook(hook)

@@ -11,7 +11,6 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import SparseMap
 from fxpils.errors import InputError
-from fxpils.preconditioners.design import first_states
 
 
 def require_one_matrix(problem: Any, method: str) -> None:
@@ -36,7 +35,7 @@ class EnergyLoss(nn.Module):
     def __init__(self, problem: Any, degree: int = 16) -> None:
         super().__init__()
         require_one_matrix(problem, "The energy loss")
-        system = problem.linearize(*(batches.select(f, [0]) for f in first_states(problem)))
+        system = problem.linearize(*(batches.select(f, [0]) for f in problem.typical()))
         matrix, free = system.jacobian, system.free
         # With a symmetric ordering and no pivoting, the pivots have the eigenvalues' signs.
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0}

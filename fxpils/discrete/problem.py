@@ -15,8 +15,9 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.form import BatchedForm
 from fxpils.discrete.references import References
+from fxpils.discrete.responses import Responses
 from fxpils.discrete.samplers import WORKSPACE, RowSampler, RowSelection, Sampler
-from fxpils.discrete.scales import Scale
+from fxpils.discrete.scales import Scale, levels
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
 
@@ -50,10 +51,11 @@ class Stream(Enum):
 
     USER = (0,)
     SURVEY = (1,)
-    FIRST_STATES = (1, 1)
+    JACOBIANS = (1, 1)
     CALIBRATION = (1, 2)
     PREDICTIONS = (1, 3)
     FINGERPRINT = (1, 4)
+    RESPONSES = (1, 5)
     BATCHES = (2, 0)
     LAYERS = (2, 1)
     FIXED_SET = (2, 2)
@@ -162,6 +164,27 @@ class BaseProblem(ABC):
     @abstractmethod
     def scales(self) -> dict[str, Scale]:
         """An offset and a scale for each part."""
+
+    @property
+    @abstractmethod
+    def responses(self) -> Responses:
+        """States that it takes, and their modes. A problem saved in version 1 has no states."""
+
+    @property
+    def solves(self) -> int:
+        """How many solves, or roll-outs, the set-up has taken so far."""
+        return self.responses.solves
+
+    def rest(self) -> torch.Tensor:
+        """Each part's level at rest, stacked, ``(1, dofs)``."""
+        return torch.from_numpy(levels(self.signature, self.scales, "rest"))[None]
+
+    def typical(self) -> tuple[Fields, Fields]:
+        """States and their inputs, to linearise at. Where no state matters, a whole survey."""
+        if self.jacobian_reads_state:
+            return self.responses.states, self.responses.inputs
+        inputs = self.discrete.survey(Stream.JACOBIANS.generator())
+        return self.signature.unstack(self.rest().expand(batches.batch_size(inputs), -1)), inputs
 
     @property
     @abstractmethod

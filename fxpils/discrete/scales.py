@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -32,6 +33,11 @@ class Scale:
     logarithmic: bool
     low: np.ndarray
     high: np.ndarray
+
+    @property
+    def rest(self) -> np.ndarray:
+        """For each component, the value nearest zero that was seen: 293 K for a rise from there."""
+        return np.clip(0.0, self.low, self.high)
 
     @property
     def reach(self) -> float:
@@ -114,6 +120,30 @@ def squared_units(signature: Signature, scales: dict[str, Scale]) -> dict[str, f
     return {
         part.name: float(part.mass.sum() * np.square(scales[part.name].scale).sum())
         for part in signature.stacked_parts()
+    }
+
+
+def levels(
+    signature: Signature, scales: dict[str, Scale], which: Literal["offset", "scale", "rest"]
+) -> np.ndarray:
+    """One of the unknowns' statistics, laid out over the stacked dofs."""
+    values = np.empty(signature.size)
+    for part in signature.stacked_parts():
+        values[part.dofs] = getattr(scales[part.name], which)
+    return values
+
+
+def relative_gradients(
+    errors: Fields, references: Fields, signature: Signature, scales: dict[str, Scale]
+) -> Fields:
+    """Relative errors from squared gradients. For a flat reference, a usual slope stands in."""
+    units, diameter = squared_units(signature, scales), np.ptp(signature.mesh.points, axis=0).max()
+    slopes = {name: units[name] / diameter**2 for name in errors}
+    return {
+        name: (
+            e / references[name].where(references[name] > 1e-16 * slopes[name], slopes[name])
+        ).sqrt()
+        for name, e in errors.items()
     }
 
 

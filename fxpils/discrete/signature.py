@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxpils.discrete.cells import laplacian
 from fxpils.discrete.constraints import Constraint
-from fxpils.discrete.fields import Fields, Layout, Nodes, Part
+from fxpils.discrete.fields import Fields, Layout, Nodes, Part, nodes_of
+from fxpils.discrete.linear import SparseMap
 from fxpils.discrete.physics import Physics
 
 
@@ -121,4 +123,22 @@ class Signature:
         norms: Fields = {}
         for name, layout in self.unknowns.items():
             norms |= layout.squared_norms(solution[name])
+        return norms
+
+    @cached_property
+    def laplacians(self) -> dict[str, SparseMap]:
+        """∫ ∇u·∇v between the nodes of each part whose derivatives the form uses."""
+        used = self.physics.differentiated if self.physics else []
+        parts = [part for part in self.stacked_parts() if part.name in used]
+        return {part.name: SparseMap(laplacian(self.mesh, nodes_of(part))) for part in parts}
+
+    def squared_gradients(self, solution: Fields) -> Fields:
+        """The squared L² norm, ``(batch,)``, of the gradient of each of those parts."""
+        stacked, norms = self.stack(solution), {}
+        for part in self.stacked_parts():
+            if part.name in self.laplacians:
+                values = stacked[:, part.dofs.T].flatten(0, 1)
+                values = values - values.mean(dim=1, keepdim=True)  # Or 293 K would cancel.
+                products = values * self.laplacians[part.name](values)
+                norms[part.name] = products.reshape(len(stacked), -1).sum(dim=1).clamp(min=0)
         return norms

@@ -9,10 +9,10 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import LinearMap
 from fxpils.discrete.problem import BaseProblem
-from fxpils.discrete.scales import relative, squared_units
+from fxpils.discrete.scales import relative, relative_gradients, squared_units
 from fxpils.errors import SolveError
 from fxpils.preconditioners.choice import can_factorise
-from fxpils.preconditioners.design import Design, first_states
+from fxpils.preconditioners.design import Design
 from fxpils.preconditioners.metric import solution_norm
 
 # What may remain, relative to the error found: of the linear system, and of the nonlinear one.
@@ -42,11 +42,11 @@ class ErrorEstimator:
         direct = can_factorise(problem.signature)
         self._is_exact = direct and not problem.jacobian_reads
         design = Design("lu", "mass") if direct else Design("auto")
-        self._metric = design.build(problem, *first_states(problem), use_form=not direct)
+        self._metric = design.build(problem, *problem.typical(), use_form=not direct)
         self._norm = solution_norm(problem.signature, problem.scales)
         self._membership = torch.from_numpy(problem.signature.membership)
 
-    def __call__(self, solution: Fields, inputs: Fields) -> Fields:
+    def __call__(self, solution: Fields, inputs: Fields, gradient: bool) -> Fields:
         signature = self._signature
         units, estimates = squared_units(signature, self._problem.scales), []
         for chunk in batches.chunks(solution | inputs, max(1, DOFS_AT_ONCE // signature.size)):
@@ -54,11 +54,13 @@ class ErrorEstimator:
             state = signature.stack(signature.impose(chunk, given))
             better = signature.gauge(signature.unstack(self._corrected(state, given)))
             gauged = signature.gauge(chunk)
-            errors = signature.squared_norms({name: gauged[name] - better[name] for name in better})
-            sizes = signature.squared_norms(better)
-            estimates.append(
-                {name: relative(errors[name], sizes[name], units[name]) for name in sizes}
-            )
+            wrong = {name: gauged[name] - better[name] for name in better}
+            if gradient:
+                errors, sizes = map(signature.squared_gradients, (wrong, better))
+                estimates.append(relative_gradients(errors, sizes, signature, self._problem.scales))
+            else:
+                errors, sizes = map(signature.squared_norms, (wrong, better))
+                estimates.append({n: relative(errors[n], sizes[n], units[n]) for n in sizes})
         # A sample without a solution must fail a test such as ``estimate > tolerance`` too.
         joined = batches.concatenate(estimates)
         return {name: e.nan_to_num(torch.inf, torch.inf) for name, e in joined.items()}

@@ -12,6 +12,8 @@ from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
 from fxpils.fem.assembler import Assembler, Sample
 from fxpils.fem.nullspace import EXTREME, entry_rounding, remoteness
+from fxpils.fem.stability import descend, instability
+from fxpils.preconditioners.builders import multipliers
 from fxpils.preconditioners.choice import can_factorise
 from fxpils.preconditioners.factorisation import Factorisation, Inverse
 from fxpils.preconditioners.krylov import Krylov
@@ -115,10 +117,16 @@ class Newton:
     _inverse: Inverse | None = None
     _inverted_at: list[np.ndarray] = field(default_factory=list)
     _rounding: np.ndarray = field(init=False)
+    _rows: list[np.ndarray | None] = field(default_factory=list)
 
     @np.errstate(all="ignore")  # A trial step may overflow; it is rejected.
-    def solve(self, inputs: Sample, guess: np.ndarray, imposed: np.ndarray) -> np.ndarray:
-        """The solution from ``guess``; ``imposed`` is the same with its Dirichlet values."""
+    def solve(
+        self, inputs: Sample, guess: np.ndarray, imposed: np.ndarray, stable: bool = False
+    ) -> np.ndarray:
+        """The solution from ``guess``; ``imposed`` is the same with its Dirichlet values.
+
+        With ``stable``, one that is a saddle of an energy gives way to a minimum, if there is one.
+        """
         self.assembler.set_inputs(inputs)
         try:
             state, system = self._iterate(imposed)
@@ -129,8 +137,67 @@ class Newton:
                 state, system = self._recover(guess, imposed)
             except SolveError:
                 raise failure from None
+        if stable and not self.assembler.is_linear and self._is_unstable():
+            unstable = self._without_noise(state)
+            if not self._starts_stable(inputs, imposed):
+                return unstable
+            try:
+                state, system = self._settle(imposed)
+            except SolveError:
+                return unstable
         self._check_balance(system, state)
         return self._without_noise(state)
+
+    def _energy_rows(self, system: System) -> np.ndarray | None:
+        """The factors that make the residual an energy's gradient, judging by one Jacobian."""
+        if not self._rows:
+            has_energy = system.row_factors is not None and not multipliers(system)
+            self._rows.append(system.row_factors if has_energy else None)
+        return self._rows[0]
+
+    def _is_unstable(self) -> bool:
+        """Whether the last Jacobian is that of an energy, and is not definite."""
+        if not ((inverse := self._inverse) and can_factorise(self.signature)):
+            return False
+        rows = self._energy_rows(inverse.system)
+        # The first Jacobian may have been symmetric by chance, as that of a fluid at rest is.
+        return (
+            rows is not None
+            and instability(inverse, rows) > 0
+            and inverse.system.row_factors is not None
+        )
+
+    def _starts_stable(self, inputs: Sample, start: np.ndarray) -> bool:
+        """Whether the start is stable, if need be without some input, so that loading buckles it.
+
+        A wave equation is indefinite with no load at all, and has lost no stability.
+        """
+        try:
+            for zeroed in [], *([name] for name in inputs), list(inputs):
+                self.assembler.set_inputs(inputs | {name: 0 * inputs[name] for name in zeroed})
+                with suppress(SolveError):
+                    self._invert(start)
+                    if not self._is_unstable():
+                        return True
+            return False
+        finally:
+            self.assembler.set_inputs(inputs)
+
+    def _settle(self, imposed: np.ndarray) -> tuple[np.ndarray, System]:
+        """The minimum of the energy that lies downhill from the start."""
+
+        def linearize(state: np.ndarray) -> System:
+            return restricted(self.assembler.jacobian(state), self.signature)
+
+        start = linearize(imposed)
+        if not can_factorise(self.signature) or start.row_factors is None or multipliers(start):
+            raise SolveError("there is no energy to descend")
+        solved = self._iterate(
+            descend(imposed, start.row_factors, self.assembler.residual, linearize)
+        )
+        if self._is_unstable():
+            raise SolveError("no stable solution was found")
+        return solved
 
     def uncertainty(self, inputs: Sample, solution: np.ndarray) -> np.ndarray:
         """``Inverse.uncertainty`` of a sample's solution."""
@@ -181,7 +248,7 @@ class Newton:
         for start in self._other_starts(imposed):
             with suppress(SolveError):
                 return self._iterate(start)
-        raise SolveError("no other start converged")
+        return self._settle(imposed)
 
     def _other_starts(self, state: np.ndarray) -> Iterator[np.ndarray]:
         """A degenerate equation has no Jacobian where the state is flat, nor has a loose body.

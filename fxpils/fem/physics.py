@@ -1,6 +1,7 @@
 """A form's fixed data, described apart from its mesh."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -9,13 +10,15 @@ from dolfinx import fem, mesh
 from ufl import classes
 from ufl.corealg.traversal import unique_post_traversal
 
-from fxpils.discrete.fields import union
+from fxpils.discrete.fields import Layout, union
 from fxpils.discrete.physics import Physics
 from fxpils.fem.forms.measures import MEASURES, entities_of, mesh_of
 from fxpils.fem.spaces import Coefficient, values_of
 
 
-def physics_of(forms: Sequence[ufl.Form], varying: dict[str, Coefficient]) -> Physics:
+def physics_of(
+    forms: Sequence[ufl.Form], varying: dict[str, Coefficient], unknowns: dict[str, Layout]
+) -> Physics:
     names = {coefficient: name for name, coefficient in varying.items()}
     constants = _fixed((c for form in forms for c in form.constants()), names)
     functions = _fixed((f for form in forms for f in form.coefficients()), names)
@@ -32,7 +35,26 @@ def physics_of(forms: Sequence[ufl.Form], varying: dict[str, Coefficient]) -> Ph
         [values_of(constant).copy() for constant in constants],
         [_at_midpoints(function) for function in functions],
         regions,
+        [p for name, u in unknowns.items() for p in _differentiated(forms, varying[name], u)],
     )
+
+
+def _differentiated(forms: Sequence[ufl.Form], unknown: fem.Function, layout: Layout) -> list[str]:
+    """The parts whose gradients are in the forms. Those of a mixed element are its components."""
+
+    def is_gradient(node: classes.Expr) -> bool:
+        return isinstance(node, classes.Grad) and node.ufl_operands[0] == unknown
+
+    sizes = [math.prod(part.shape or ()) for part in layout.parts]
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    used: set[int] = set()
+    integrands = [integral.integrand() for form in forms for integral in form.integrals()]
+    for node in (node for integrand in integrands for node in unique_post_traversal(integrand)):
+        if any(map(is_gradient, node.ufl_operands)):
+            first = node.ufl_operands[1][0] if isinstance(node, classes.Indexed) else None
+            is_one = isinstance(first, classes.FixedIndex)
+            used.update([owners[int(first)]] if is_one else owners)  # type: ignore[arg-type]
+    return [part.name for index, part in enumerate(layout.parts) if index in used]
 
 
 def _fixed(found: Iterable[Coefficient], varying: dict[Coefficient, str]) -> list[Coefficient]:

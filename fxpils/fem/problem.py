@@ -14,6 +14,7 @@ from torch import Tensor
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields, Layout
 from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem, DiscreteProblem, Stream
+from fxpils.discrete.responses import Responses
 from fxpils.discrete.scales import Scale, input_scales, is_flat, unknown_scales
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError, SolveError
@@ -29,6 +30,7 @@ from fxpils.fem.functional import batched_functional
 from fxpils.fem.newton import Newton, restricted
 from fxpils.fem.nullspace import Probes, set_gauges
 from fxpils.fem.physics import physics_of
+from fxpils.fem.responses import find_responses
 from fxpils.fem.saving import save_on_any_rank
 from fxpils.fem.screening import Screen
 from fxpils.fem.spaces import layout_of, mesh_nodes
@@ -114,7 +116,7 @@ class Problem(BaseProblem):
             constraints,
             boundary_features(domain, outputs, constraints),
             feedback,
-            physics_of(list(blocks.values()), self._varying),
+            physics_of(list(blocks.values()), self._varying, outputs),
         )
         samplers = {name: d.sampler(layouts[name]) for name, d in (inputs or {}).items()}
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
@@ -166,7 +168,9 @@ class Problem(BaseProblem):
         guesses, states = self.signature.stack(start).numpy(), self._start(inputs, start).numpy()
         for index, state in enumerate(states):
             try:
-                state[:] = self.newton.solve(sample_at(inputs, index), guesses[index], state)
+                state[:] = self.newton.solve(
+                    sample_at(inputs, index), guesses[index], state, guess is None
+                )
             except SolveError as error:
                 raise SolveError(
                     f"The finite-element solve of sample {index} failed: {error}. If the problem "
@@ -175,14 +179,20 @@ class Problem(BaseProblem):
         return self.signature.gauge(self.signature.unstack(torch.from_numpy(states)))
 
     @exclusive
-    def estimate_error(self, solution: Given, inputs: Given) -> Fields:
+    def estimate_error(self, solution: Given, inputs: Given, norm: str = "L2") -> Fields:
         """For each part, each sample's relative L² distance from the finite-element solution.
 
         It comes from the residual r, by Krylov steps on Je = r, or from a solve if those fail.
+        With ``norm="gradient"`` it is that of the gradient, for the parts whose derivatives the
+        form uses.
         """
+        if norm not in ("L2", "gradient"):
+            raise InputError(f"There is no norm {norm!r}. Use 'L2' or 'gradient'.")
+        if norm == "gradient" and not self.signature.laplacians:
+            raise InputError("The form uses no derivative of an unknown. Use norm='L2'.")
         solution, inputs = self._on_host(solution, inputs)
         batches.check_finite(solution | inputs)
-        return self._estimator(solution, inputs)
+        return self._estimator(solution, inputs, gradient=norm == "gradient")
 
     @cached_property
     def _estimator(self) -> ErrorEstimator:
@@ -237,7 +247,7 @@ class Problem(BaseProblem):
 
         It holds the preconditioner and the solved test set, for which the options are those of
         ``fx.train``. A Jacobian that depends on the state is linearised for good: at the
-        predictions of the operator ``around``, or else at generic states of the solution's size.
+        predictions of the operator ``around``, or else at states that it takes.
         Under ``mpirun`` any one rank may make the call, or all; each returns with the file whole.
         """
         options = preconditioner, loss, self.test_size(test_samples), schur_weight, around
@@ -263,10 +273,26 @@ class Problem(BaseProblem):
     @exclusive
     def scales(self) -> dict[str, Scale]:
         """An offset and a scale for each part; the unknowns' come from a few solves."""
-        return self._scales
+        return self._survey[0]
+
+    @property
+    @exclusive
+    def responses(self) -> Responses:
+        return self._responses
+
+    @property
+    def solves(self) -> int:
+        if "_responses" in vars(self):
+            return self._responses.solves
+        return batches.batch_size(self._survey[1]) // self.discrete.horizon
 
     @cached_property
-    def _scales(self) -> dict[str, Scale]:
+    def _responses(self) -> Responses:
+        return find_responses(self, *self._survey[1:])
+
+    @cached_property
+    def _survey(self) -> tuple[dict[str, Scale], Fields, Fields]:
+        """The scales, and the samples that were solved for them, with their solutions."""
         inputs = self.discrete.survey(Stream.SURVEY.generator())
         loads, parts = self._screen.check(inputs), self.signature.stacked_parts()
         few, solutions = self._rolled_out(inputs, list(range(SCALE_SOLVES)))
@@ -280,17 +306,21 @@ class Problem(BaseProblem):
 
         @cache
         def uncertainty() -> np.ndarray:
-            first = enumerate(stacked[:SCALE_SOLVES])
-            return np.array([self.newton.uncertainty(sample_at(few, i), x) for i, x in first])
+            some = enumerate(stacked[:SCALE_SOLVES])
+            return np.array([self.newton.uncertainty(sample_at(few, i), x) for i, x in some])
 
+        first = batches.select(inputs, [*range(SCALE_SOLVES), *overlooked])
         for name, unknown in self.signature.feedback.items():
-            inputs[name] = torch.cat([few[name], solutions[unknown]])
-        return input_scales(self.signature, inputs) | unknown_scales(parts, stacked, uncertainty)
+            inputs[name] = torch.cat([first[name], solutions[unknown]])
+        scales = input_scales(self.signature, inputs) | unknown_scales(parts, stacked, uncertainty)
+        return scales, few, solutions
 
     def _rolled_out(self, inputs: Fields, samples: list[int]) -> tuple[Fields, Fields]:
-        """Those samples, and their solutions at all time steps."""
+        """The inputs and solutions of those samples at all time steps."""
         few = batches.select(inputs, samples)
-        return few, batches.concatenate(self.trajectory(few, self.discrete.horizon))
+        states = self.trajectory(few, self.discrete.horizon)
+        later = [self.signature.advance(state, few) for state in states[:-1]]
+        return batches.concatenate([few, *later]), batches.concatenate(states)
 
 
 def _overlooked(loads: Tensor) -> list[int]:

@@ -7,9 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from fxpils.discrete import batches
 from fxpils.errors import InputError
-from fxpils.preconditioners.design import first_states
 from fxpils.ranks import world
 from fxpils.saved import SavedProblem, load_problem
 
@@ -46,11 +44,12 @@ def _is_written(write: Callable[[Path, bool], None], path: Path) -> bool:
 
 def _outline(saved: SavedProblem) -> tuple[object, ...]:
     stepping = saved.discrete.horizon, saved.signature.feedback
-    return saved.design, saved.test_samples, list(saved.scales), saved.held_fixed, stepping
+    states = [values.shape for values in saved.responses.states.values()]
+    return saved.design, saved.test_samples, list(saved.scales), saved.held_fixed, stepping, states
 
 
 def _losses(saved: SavedProblem) -> Tensor:
     """Numbers that depend on the form, the distributions, the scales and the preconditioner."""
-    states, inputs = first_states(saved)
-    inputs = batches.select(inputs, slice(batches.batch_size(states)))
+    inputs = saved.responses.inputs
+    states = {name: x.roll(1, dims=0) / 2 for name, x in saved.responses.states.items()}
     return saved.metric(saved.signature.stack(saved.discrete.residual(states, inputs)), inputs)

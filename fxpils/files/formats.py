@@ -29,7 +29,7 @@ FIELDS = (
     Record(
         "fields", Signature, "mesh inputs unknowns support constraints features feedback physics"
     ),
-    Record("fixed data", Physics, "form constants functions regions"),
+    Record("fixed data", Physics, "form constants functions regions differentiated"),
     Record("field", Layout, "parts"),
     Record("part", Part, "name dofs nodes mass shape"),
     Record("nodes", Nodes, "points cells reference cell_type degree"),

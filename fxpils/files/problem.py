@@ -6,13 +6,14 @@ from fxpils.discrete.problem import DiscreteProblem
 from fxpils.discrete.program import PointMap, Program
 from fxpils.discrete.quadrature import QuadratureTerm
 from fxpils.discrete.references import References
+from fxpils.discrete.responses import Modes, Responses
 from fxpils.discrete.samplers import GaussianSampler, RowSampler, SineSampler, UniformSampler
 from fxpils.discrete.sparse import SparseTerm
 from fxpils.files import version1
 from fxpils.files.container import Format, Record
 from fxpils.files.formats import FIELDS
 from fxpils.preconditioners.anchors import Anchors
-from fxpils.preconditioners.metric import Metric
+from fxpils.preconditioners.metric import Energy, Metric
 from fxpils.preconditioners.portable import Cycle, Direct, Level
 from fxpils.preconditioners.rescaling import Rescaling
 
@@ -34,8 +35,11 @@ FORMS = (
 )
 PRECONDITIONERS = (
     Record(
-        "measure", Metric, "preconditioners error_norm description contraction anchors rescaling"
+        "measure",
+        Metric,
+        "preconditioners error_norm description contraction anchors rescaling energy",
     ),
+    Record("potential", Energy, "rows diagonal"),
     Record("typical inputs", Anchors, "probes logarithmic centres"),
     Record("diagonal model", Rescaling, "terms logarithmic"),
     Record("v-cycle", Cycle, "levels coarse"),
@@ -51,11 +55,13 @@ PROBLEM = Format(
     2,
     (
         Record("problem", DiscreteProblem, "signature forms samplers horizon"),
+        Record("states taken", Responses, "inputs states solves modes has_few_numbers"),
+        Record("modes", Modes, "shapes mean size reach missed remainder"),
         Record("test batch", References, "inputs states failures"),
         *(*FIELDS, *SAMPLERS, *FORMS, *PRECONDITIONERS),
     ),
     {1: version1.problem},
 )
-"""The ``problem``, its ``scales`` and what it has ``held_fixed``; the ``preconditioner``, ``norm``
-and ``schur_weight`` that its ``metric`` was built with, and where that was ``linearised_at``;
-the solved ``tests`` and the number of ``test_samples``."""
+"""The ``problem``, its ``scales``, its ``responses`` and what it has ``held_fixed``; the
+``preconditioner``, ``norm`` and ``schur_weight`` that its ``metric`` was built with, and where
+that was ``linearised_at``; the solved ``tests`` and the number of ``test_samples``."""

@@ -43,7 +43,11 @@ KINDS = {
     "UniformSampler": "uniform",
 }
 # The keys that version 1 lacked. Null stands for "not known".
-ADDED: dict[str, dict[str, Any]] = {"part": {"shape": None}, "fields": {"physics": None}}
+ADDED: dict[str, dict[str, Any]] = {
+    "part": {"shape": None},
+    "fields": {"physics": None},
+    "measure": {"energy": None},
+}
 # The numbers that its networks had in their code.
 NETWORK_SETTINGS: dict[str, dict[str, Any]] = {
     "lattice": {
@@ -52,7 +56,8 @@ NETWORK_SETTINGS: dict[str, dict[str, Any]] = {
             "gate_bounds": (-20, 4),
             "position_gain": 2,
             "harmonics": (1, 2, 4),
-        }
+        },
+        "modes": 0,
     },
     "gaot": {"patch": 2},
 }
@@ -80,7 +85,11 @@ def problem(content: Entry) -> dict[str, Any]:
         "linearised_at": old["frozen_at"],
     }
     kept = {key: old[key] for key in ("held_fixed", "metric", "tests", "test_samples")}
-    return map_entries(_record, renamed | kept | old["design"].values)
+    responses = Entry(
+        "states taken",
+        {"inputs": {}, "states": {}, "solves": 4, "modes": {}, "has_few_numbers": False},
+    )
+    return map_entries(_record, renamed | kept | old["design"].values) | {"responses": responses}
 
 
 def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +104,16 @@ def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         # An object stood there as the name of its class, and PETSc's options as text.
         if settings[name].isidentifier() and settings[name] not in words.split():
             settings[name] = "your own"
-    added = {"skipped samples": 0, "drawn": {}, "held out": None, "failure": (None, 0)}
+    weights, recovery = content["state"]["weights"], content["state"]["recovery"]
+    if "encoder.position" in weights:  # The default network, whose sizes may have been defaults.
+        _, *shape, width = weights["encoder.position"].shape
+        depth = sum(key.startswith("unet.after.") and key.endswith(".gate") for key in weights)
+        sizes = {"shape": tuple(shape), "width": width, "depth": depth, "modes": 0}
+        facts |= {f"the network's {name}": size for name, size in sizes.items()}
+    # The default loss has another unit, so the losses so far tell nothing about a spike.
+    counters = (*recovery["counters"][:2], float("inf"), [])
+    added = {"recovery": recovery | {"counters": counters}}
+    added |= {"skipped samples": 0, "drawn": {}, "held out": None, "failure": (None, 0)}
     return {
         "settings": settings,
         "facts": facts,

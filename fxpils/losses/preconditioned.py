@@ -1,15 +1,20 @@
 """The label-free loss."""
 
 import math
+from collections.abc import Callable
 from typing import Any, get_args
 
+import torch
 from torch import Tensor, nn
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem
 from fxpils.errors import InputError
-from fxpils.preconditioners.design import Design, Norm, first_states
+from fxpils.preconditioners.design import Design, Norm
+
+COMPARED = 32
+STALE = 0.1  # A relative change in the Jacobian's action, for a quarter of the samples.
 
 
 class PreconditionedLoss(nn.Module):
@@ -20,8 +25,8 @@ class PreconditionedLoss(nn.Module):
         preconditioner: ``"auto"``, ``"gamg"``, ``"gmg"``, ``"hypre"``, ``"lu"``, ``"none"``, PETSc
             options as a dictionary or a string, or a ``LinearMap`` that approximates the inverse
             of the Jacobian on all unknowns side by side.
-        norm: ``"mass"`` and ``"euclidean"`` use the preconditioner as P and measure the result
-            in L² or by its nodal values. ``"dual"`` uses it as B.
+        norm: ``"sobolev"``, ``"mass"`` and ``"euclidean"`` use the preconditioner as P and measure
+            the result in H¹, in L² or by its nodal values. ``"dual"`` uses it as B.
         schur_weight: The weight of a saddle point's constraint in the block norm.
         replay: Whether torch applies multigrid cycles, to the whole batch and on its device.
 
@@ -49,8 +54,9 @@ class PreconditionedLoss(nn.Module):
         if preconditioner != "none" and (stored := problem.stored_metric(self.design)):
             self.metric = stored
             self._typical: tuple[Fields, Fields] = ({}, {})
+            self._prepare()
         else:
-            self._build(*first_states(problem))
+            self._build(*problem.typical())
 
     @property
     def description(self) -> str:
@@ -63,8 +69,23 @@ class PreconditionedLoss(nn.Module):
 
     def per_sample(self, solution: Fields, inputs: Fields) -> Tensor:
         solution, inputs = self.problem.checked(solution, inputs)
-        residual = self.problem.discrete.residual(solution, inputs)
-        return self.metric(self.problem.signature.stack(residual), inputs)
+        return self.metric(self._residual(solution, inputs), inputs)
+
+    def _residual(self, solution: Fields, inputs: Fields) -> Tensor:
+        return self.problem.signature.stack(self.problem.discrete.residual(solution, inputs))
+
+    @torch.no_grad()
+    def is_stale(self, predict: Callable[[Fields], Fields]) -> bool:
+        """Whether the Jacobians at some predictions are unlike those that it was built from."""
+        signature, (states, inputs) = self.problem.signature, self._built_at
+        error = 1e-4 * (signature.stack(states) - self.problem.rest()).roll(1, dims=0)
+        then, now = (
+            self._residual(signature.unstack(signature.stack(state) + error), inputs)
+            - self._residual(state, inputs)
+            for state in (states, predict(inputs))
+        )
+        changes = self.metric(now - then, inputs) / self.metric(then, inputs)
+        return bool((changes > STALE**2).double().mean() > 0.25)
 
     def refresh(self, solution: Fields, inputs: Fields) -> None:
         """Rebuild the preconditioner around these predictions; some dozens are enough."""
@@ -76,6 +97,11 @@ class PreconditionedLoss(nn.Module):
         metric = self.design.build(self.problem, solution, inputs)
         self.metric = metric.replayed() if self._replay else metric
         self._typical = (batches.median(solution), batches.median(inputs))
+        self._built_at = tuple(batches.select(f, slice(COMPARED)) for f in (solution, inputs))
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Do what follows from a new metric."""
 
     def condition_numbers(self) -> dict[str, float]:
         """The condition number of this loss and of plain least squares, at a typical input."""

@@ -7,11 +7,13 @@ from torch import nn
 from fxpils.discrete.problem import BaseProblem
 from fxpils.errors import InputError
 from fxpils.losses.preconditioned import PreconditionedLoss
+from fxpils.losses.relative import RelativeLoss
 from fxpils.losses.supervised import SupervisedLoss
 from fxpils.preconditioners.design import Norm
 
 NORMS: dict[str, Norm] = {
     "auto": "auto",
+    "sobolev": "sobolev",
     "preconditioned": "mass",
     "euclidean": "euclidean",
     "weighted": "dual",
@@ -32,4 +34,6 @@ def select_loss(
         raise InputError(
             f"There is no loss {loss!r}. Use one of {[*NORMS, 'plain', 'supervised']}."
         )
-    return PreconditionedLoss(problem, preconditioner, NORMS[loss], schur_weight, replay)
+    is_relative = loss == "auto" and preconditioner != "none" and problem.responses.states
+    kind = RelativeLoss if is_relative else PreconditionedLoss
+    return kind(problem, preconditioner, NORMS[loss], schur_weight, replay)

@@ -21,6 +21,11 @@ def covering(mesh: Nodes, shape: tuple[int, ...]) -> Lattice:
     return Lattice(mesh.points.min(axis=0) - spacing / 2, spacing, shape)
 
 
+def doubled(lattice: Lattice) -> Lattice:
+    shape = tuple(2 * size for size in lattice.shape)
+    return Lattice(lattice.origin - lattice.spacing / 4, lattice.spacing / 2, shape)
+
+
 def extents(mesh: Nodes) -> np.ndarray:
     sides = np.ptp(mesh.points, axis=0)
     return np.maximum(sides, 1e-9 * sides.max())  # A surface in space can be flat.
@@ -50,20 +55,19 @@ def interleaved(maps: list[sp.csr_array], groups: int) -> SparseMap | None:
     return SparseMap(stacked[order.ravel()])
 
 
-class Encoder(nn.Module):
-    """Each input field's averages on a lattice twice as fine, as channels; and the constants.
+class Readings:
+    """Each input field's averages on a lattice twice as fine, and the constants.
 
     Attributes:
+        averages: The number of the former.
         constants: The number of values in the inputs that are ``Constant``s.
     """
 
-    def __init__(self, signature: Signature, lattice: Lattice, width: int) -> None:
-        super().__init__()
+    def __init__(self, signature: Signature, lattice: Lattice) -> None:
         shape, dimension = lattice.shape, len(lattice.shape)
-        doubled = tuple(2 * size for size in shape)
-        fine = Lattice(lattice.origin - lattice.spacing / 4, lattice.spacing / 2, doubled)
+        fine = doubled(lattice)
         # The fine points around each point of the lattice come next to each other.
-        order = np.arange(math.prod(doubled)).reshape([n for size in shape for n in (size, 2)])
+        order = np.arange(math.prod(fine.shape)).reshape([n for size in shape for n in (size, 2)])
         order = order.transpose(*range(0, 2 * dimension, 2), *range(1, 2 * dimension, 2)).ravel()
         fields, constants = [], []
         for part, components in input_channels(signature):
@@ -72,25 +76,35 @@ class Encoder(nn.Module):
                 fields += [averages @ component for component in components]
             else:
                 constants += components
-        self._shape, self.constants = shape, len(constants)
-        self._fields = interleaved(fields, math.prod(shape))
-        self._constants = interleaved(constants, 1)
-        self.position = nn.Parameter(torch.zeros(1, *shape, width))
-        self.lift_fields = nn.Linear(len(fields) << dimension, width, False) if fields else None
-        self.lift_constants = nn.Linear(len(constants), width, False) if constants else None
+        self.averages, self.constants = len(fields) * math.prod(fine.shape), len(constants)
+        self._maps = interleaved(fields, math.prod(shape)), interleaved(constants, 1)
 
-    def forward(self, stacked: Tensor) -> tuple[Tensor, Tensor | None]:
-        """``(batch, *shape, width)`` channels, and the constants shaped to broadcast with them."""
-        batch, channels, constants = stacked.shape[0], self.position, None
-        if self._fields and self.lift_fields:
-            averages = self._fields(stacked).contiguous().view(batch, *self._shape, -1)
-            channels = channels + self.lift_fields(averages)
-        if self._constants and self.lift_constants:
-            constants = (
-                self._constants(stacked).contiguous().view(batch, *[1] * len(self._shape), -1)
-            )
+    def __call__(self, stacked: Tensor) -> list[Tensor | None]:
+        """Both as ``(batch, values)``, or None where there are none."""
+        return [read(stacked).contiguous() if read else None for read in self._maps]
+
+
+class Encoder(nn.Module):
+    """From the readings to ``(batch, *shape, width)`` channels."""
+
+    def __init__(self, readings: Readings, shape: tuple[int, ...], width: int) -> None:
+        super().__init__()
+        self._shape, fields, constants = (
+            shape,
+            readings.averages // math.prod(shape),
+            readings.constants,
+        )
+        self.position = nn.Parameter(torch.zeros(1, *shape, width))
+        self.lift_fields = nn.Linear(fields, width, False) if fields else None
+        self.lift_constants = nn.Linear(constants, width, False) if constants else None
+
+    def forward(self, averages: Tensor | None, constants: Tensor | None) -> Tensor:
+        channels: Tensor = self.position
+        if averages is not None and self.lift_fields:
+            channels = channels + self.lift_fields(averages.unflatten(1, (*self._shape, -1)))
+        if constants is not None and self.lift_constants:
             channels = channels + self.lift_constants(constants)
-        return channels, constants
+        return channels
 
 
 class Geometry(nn.Module):
@@ -156,7 +170,7 @@ class Decoder(nn.Module):
         points = nodes_of(part).points
         angles = np.pi * np.kron(in_unit_box(signature.mesh, points), harmonics).astype(np.float32)
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
-        self._spline = SparseMap(lattice.spline(points))
+        self.spline = SparseMap(lattice.spline(points))
         local = [
             source.nodes.interpolation(nodes_of(part)) @ component
             for source, components in input_channels(signature)
@@ -175,7 +189,7 @@ class Decoder(nn.Module):
         points, batch = channels.shape[:2]
         factors, offset = self.geometry(channels)
         nodes, rank = factors.shape
-        terms = self._spline(self.head(channels).view(points, -1).T).T.view(-1, rank)
+        terms = self.spline(self.head(channels).view(points, -1).T).T.view(-1, rank)
         if self._local and self.local is not None:
             inputs = self._local(stacked).T.view(len(self.local), -1)
             terms = torch.addmm(terms, inputs.T, self.local, out=_reusing(terms))

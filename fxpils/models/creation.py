@@ -1,6 +1,7 @@
 """The operator that a run starts from."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 from torch import nn
@@ -14,11 +15,24 @@ from fxpils.models.operator import Operator
 
 
 def operator_to_train(
-    problem: BaseProblem, model: nn.Module | str | None, loss: Any = None
+    problem: BaseProblem,
+    model: nn.Module | str | None,
+    loss: Any = None,
+    earlier: dict[str, Any] | None = None,
 ) -> Operator:
-    """A new operator around a network, or a copy of one that is to be trained further."""
+    """A new operator around a network, or a copy of one that is to be trained further.
+
+    Whatever the network has chosen by itself gives way to the keywords of an ``earlier`` one.
+    """
     if isinstance(model, Operator):
         operator = model.moved(problem)
+        if isinstance(operator.model, Network) and not operator.model.follow(problem):
+            warnings.warn(
+                "The operator's response modes cannot represent this problem's solutions, so "
+                "training starts from a new network.",
+                stacklevel=2,
+            )
+            return operator_to_train(problem, operator.model.name, loss, earlier)
         scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
         operator.restore({"scales": scales, "proportion": _kept(model.proportion, problem)})
         return operator
@@ -28,6 +42,8 @@ def operator_to_train(
         raise InputError(f"The model is a {type(model).__name__}; pass a name or a torch module.")
     if isinstance(model, Network) and model.signature is not problem.signature:
         raise InputError("The network was built for another problem. Build one for this problem.")
+    if isinstance(model, Network) and earlier:
+        model.adopt(earlier)
     # A loss that evaluates the network itself would not see the loads rescaled.
     is_bare = isinstance(loss, nn.Module) and model in loss.modules()
     proportion = None if is_bare else find_proportion(problem)

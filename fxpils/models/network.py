@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import Table
+from fxpils.discrete.problem import BaseProblem
 from fxpils.discrete.signature import Signature
 from fxpils.errors import InputError
 
@@ -25,14 +26,16 @@ DEFAULT = "lattice"
 class Network(nn.Module):
     """A map from standardized inputs to standardized unknowns, on the mesh of one problem.
 
-    Its parameters do not depend on the mesh: ``type(self)(other, **self.settings)`` takes the
-    same ``state_dict`` on another one.
+    Its parameters do not depend on the mesh: ``type(self)(other, **self.settings)`` takes
+    ``self.weights_on(other)`` on another one.
 
     Attributes:
         name: Its key in ``NETWORKS``, which files store.
         rate: The peak learning rate that suits it.
         signature: The problem's fields.
         settings: The constructor's keywords, with every automatic choice filled in.
+        automatic: The keywords that were chosen by a measurement.
+        steps: The number of training steps that suits it, if that is not the usual one.
     """
 
     name: ClassVar[str]
@@ -42,8 +45,21 @@ class Network(nn.Module):
         super().__init__()
         self.signature = signature_of(problem)
         self.settings = settings
+        self.automatic: set[str] = set()
+        self.steps: int | None = None
         dofs = np.concatenate([part.dofs.ravel() for part in self.signature.stacked_parts()])
         self._order = None if (np.diff(dofs) == 1).all() else Table(np.argsort(dofs))
+
+    def adopt(self, earlier: dict[str, Any]) -> None:
+        """Give up its automatic choices for those of a network whose weights it is to take."""
+
+    def follow(self, problem: BaseProblem) -> bool:
+        """Renew what it took from another problem or mesh. False if it cannot learn this one."""
+        return True
+
+    def weights_on(self, signature: Signature) -> dict[str, Tensor]:
+        """Its ``state_dict`` for another mesh."""
+        return self.state_dict()
 
     def stacked_inputs(self, inputs: Fields) -> Tensor:
         """All inputs side by side, laid out with the batch innermost for sparse maps."""

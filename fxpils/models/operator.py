@@ -307,7 +307,8 @@ class Operator(nn.Module):
             )
         model = self.model
         if isinstance(model, Network):
-            model = files.with_weights(type(model), signature, model.settings, model.state_dict())
+            weights = model.weights_on(signature)
+            model = files.with_weights(type(model), signature, model.settings, weights)
         else:
             model = copy.deepcopy(model)
         verdict = {key: self.metrics[key] for key in ("failed", "warning") if key in self.metrics}

@@ -23,12 +23,22 @@ class Details(NamedTuple):
         gate_bounds: The least and the greatest value of a gate.
         position_gain: Gates learn where they are this much faster than their other weights.
         harmonics: The half-waves across the mesh that tell the decoder where a node is.
+        components: The principal components of the input fields that steer the modes.
+        digest_width: The width of the network that reads them.
+        linear_within: How near zero, against its usual size, a load's logarithm levels off.
+        varying_modes: How many modes have coefficients that vary along the lattice.
+        factors: How many of the constants multiply all that steers the modes.
     """
 
     coarsest: int = 5
     gate_bounds: tuple[float, float] = (-20, 4)
     position_gain: float = 2
     harmonics: tuple[int, ...] = (1, 2, 4)
+    components: int = 32
+    digest_width: int = 64
+    linear_within: float = 0.1
+    varying_modes: int = 12
+    factors: int = 4
 
 
 def _weight(*shape: int, gain: float = 1.0) -> nn.Parameter:

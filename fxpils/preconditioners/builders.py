@@ -1,7 +1,7 @@
 """Approximate inverses and norms for a Jacobian."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -20,12 +20,10 @@ from fxpils.preconditioners.spectrum import (
     eigenvalues_on,
     is_definite,
     preconditioned_eigenvalues,
-    softness,
     spread,
 )
 from fxpils.preconditioners.system import System, rigid_modes
 
-SOFTEST = 3.0
 # Entries further from one are scaled: PETSc's test for a zero pivot is absolute, and float32 ends.
 ORDINARY_SIZES = 1e-6, 1e15
 
@@ -41,14 +39,16 @@ class Preconditioner:
             Showing that it is definite takes time, which most losses need not spend.
         measure: Finds the ``contraction`` and the ``spread``, which a preconditioner that is
             rejected on other grounds does not need.
-        softness: How much softer the softest mode is than the material; see ``softness``.
+        rows: The factors that make the Jacobian symmetric, if ``norm`` is its own inverse.
+        is_good: Whether it is a cycle that has passed the test of acceptance.
     """
 
     name: str
     inverse: LinearMap | None
     norm: Callable[[], LinearMap | None]
     measure: Callable[[], tuple[float, float]]
-    softness: float = 0.0
+    rows: np.ndarray | None = None
+    is_good: bool = False
 
     @property
     def contraction(self) -> float:
@@ -59,15 +59,6 @@ class Preconditioner:
     def spread(self) -> float:
         """The ratio of the preconditioned Jacobian's extreme eigenvalues, in magnitude."""
         return self.measure()[1]
-
-    @property
-    def locks(self) -> bool:
-        """Whether errors that are small in L² outweigh the solution itself in the energy norm.
-
-        A network then finds no way to bend a slender body, as a coarse mesh finds none, or to
-        move a stiff inclusion.
-        """
-        return self.softness > SOFTEST
 
 
 def _bridge(
@@ -144,7 +135,8 @@ def approximate_inverse(system: System, method: Method, symmetric: bool) -> Prec
         definite = symmetric and bridge.symmetric and is_definite(solver, matrix)
         return _scaled(solver, rows, rows) if definite else None
 
-    return measured(method.name, _scaled(solver, rows, np.ones_like(rows)), norm, system)
+    inverse = _scaled(solver, rows, np.ones_like(rows))
+    return replace(measured(method.name, inverse, norm, system), rows=factors)
 
 
 def users_inverse(system: System, inverse: LinearMap) -> Preconditioner:
@@ -181,7 +173,7 @@ def measured(
         eigenvalues = eigenvalues_on(system, inverse)
         return float(np.abs(1 - eigenvalues).max()), spread(eigenvalues)
 
-    return Preconditioner(name, inverse, norm, measure, softness(system, inverse))
+    return Preconditioner(name, inverse, norm, measure)
 
 
 def multipliers(system: System) -> list[Part]:

@@ -1,9 +1,10 @@
 """Which preconditioner a Jacobian gets."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxpils.discrete.linear import LinearMap
 from fxpils.discrete.signature import Signature
@@ -23,14 +24,22 @@ from fxpils.preconditioners.system import System
 
 Choice = str | Mapping[str, Any] | LinearMap
 
-# A cycle that contracts less, or a Schur diagonal that leaves a wider spread, gives way to a
-# factorisation if that is affordable. So does a cycle that has to work in L² but amplifies
-# errors there, as it does in a slender body.
-WORST_CONTRACTION = 0.9
-WORST_SPREAD = 200.0
-WORST_AMPLIFICATION = 5.0
-# A problem learns as fast with a cheaper cycle that contracts this well.
-CHEAP_CONTRACTION = 0.65
+
+class Limits(NamedTuple):
+    """The test of acceptance. A cycle amplifies errors in L² where a slender body bends."""
+
+    contraction: float
+    spread: float = 200.0
+    amplification: float = 5.0
+
+    def accept(self, cycle: Preconditioner, system: System) -> bool:
+        tame = not cycle.inverse or amplification(system, cycle.inverse) < self.amplification
+        return tame and cycle.contraction < self.contraction and cycle.spread < self.spread
+
+
+# A problem learns as fast with a cheaper cycle that contracts well. Where no factorisation is
+# affordable, any cycle that contracts will do.
+CHEAP, GOOD, ANY = Limits(0.65), Limits(0.9), Limits(1.0, math.inf, math.inf)
 
 
 def can_factorise(signature: Signature) -> bool:
@@ -54,40 +63,33 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
     symmetric = symmetric and system.row_factors is not None
     if choice != "auto":
         return _build(system, select_method(choice), symmetric, schur_weight)
-    if symmetric and (cheap := _cheap_cycle(system, schur_weight)):
-        return cheap
-    affordable = can_factorise(system.signature)
-    if symmetric or not affordable:
-        try:
-            cycle = _build(system, GAMG, symmetric, schur_weight)
-        except InputError:
-            pass  # Multigrid breaks down on an indefinite matrix.
-        else:
-            if _is_good(cycle, system) or (not affordable and cycle.contraction < 1):
-                return cycle
+    cycles: dict[str, Preconditioner | None] = {}
+    for method, limits in _candidates(system, symmetric):
+        if method.name not in cycles:
+            cycles[method.name] = _attempt(system, method, symmetric, schur_weight)
+        if (cycle := cycles[method.name]) and limits.accept(cycle, system):
+            return replace(cycle, is_good=limits is not ANY)
     return _build(system, LU, symmetric, schur_weight)
 
 
-def _is_good(cycle: Preconditioner, system: System) -> bool:
-    tame = not (cycle.inverse and cycle.locks) or (
-        amplification(system, cycle.inverse) < WORST_AMPLIFICATION
-    )
-    return tame and cycle.contraction < WORST_CONTRACTION and cycle.spread < WORST_SPREAD
-
-
-def _cheap_cycle(system: System, schur_weight: float) -> Preconditioner | None:
-    """A cycle with less smoothing, if it is good enough.
-
-    Roll-outs learn more slowly with that, so they try fewer coarse unknowns instead.
-    """
+def _candidates(system: System, symmetric: bool) -> Iterator[tuple[Method, Limits]]:
+    """The cycles to try before a factorisation, cheapest first."""
     signature = system.signature
     uncoupled = multipliers(system) or all(part.components == 1 for part in system.parts)
-    if uncoupled and signature.mesh.tdim < 3:
-        method = SPARSE_GAMG if signature.feedback else LIGHT_GAMG
-        with suppress(InputError):
-            cycle = _build(system, method, True, schur_weight)
-            good = cycle.contraction < CHEAP_CONTRACTION and cycle.spread < WORST_SPREAD
-            return cycle if good and not cycle.locks else None
+    if symmetric and uncoupled and signature.mesh.tdim < 3:
+        # Roll-outs learn more slowly with less smoothing, so they try fewer coarse unknowns.
+        yield SPARSE_GAMG if signature.feedback else LIGHT_GAMG, CHEAP
+    if symmetric:
+        yield GAMG, GOOD
+    if not can_factorise(signature):
+        yield GAMG, ANY
+
+
+def _attempt(
+    system: System, method: Method, symmetric: bool, schur_weight: float
+) -> Preconditioner | None:
+    with suppress(InputError):  # Multigrid breaks down on an indefinite matrix.
+        return _build(system, method, symmetric, schur_weight)
     return None
 
 

@@ -9,13 +9,28 @@ import torch
 from torch import Tensor
 
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import LinearMap, SparseMap
+from fxpils.discrete.linear import LinearMap, SparseMap, Table
 from fxpils.discrete.maps import Routed, Scaled
-from fxpils.discrete.scales import Scale
+from fxpils.discrete.scales import Scale, levels
 from fxpils.discrete.signature import Signature
 from fxpils.preconditioners.anchors import Anchors
 from fxpils.preconditioners.replay import replay
 from fxpils.preconditioners.rescaling import Rescaling
+
+FLAT = 1e-12  # Of its squared scale. A part that stays this near rest has no size of its own.
+
+
+@dataclass(eq=False)
+class Energy:
+    """What a problem has whose Jacobian is symmetric and definite.
+
+    Attributes:
+        rows: The factors that make the residual the gradient of that energy.
+        diagonal: Weights on the residual's squares that give a sample's size, if no cycle does.
+    """
+
+    rows: Table
+    diagonal: Table | None
 
 
 @dataclass(eq=False)
@@ -29,6 +44,7 @@ class Metric:
         contraction: The measured contraction of the preconditioner.
         anchors: What routes each sample to its preconditioner.
         rescaling: What adapts the preconditioner to each sample.
+        energy: The problem's, if it has one and the norm is left to fxpils.
     """
 
     preconditioners: list[LinearMap]
@@ -37,11 +53,13 @@ class Metric:
     contraction: float | None = None
     anchors: Anchors | None = None
     rescaling: Rescaling | None = None
+    energy: Energy | None = None
 
-    def __call__(self, residual: Tensor, inputs: Fields) -> Tensor:
-        """The value for each sample, from the stacked residual."""
+    def __call__(self, residual: Tensor, inputs: Fields, factors: Tensor | None = None) -> Tensor:
+        """The value for each sample, from the stacked residual; ``factors`` multiply Pr."""
         inverse, norm = self.maps(inputs)
         error = inverse(residual) if inverse else residual
+        error = error if factors is None else error * factors
         return half_square(error, norm) if norm else error.square().sum(dim=1) / 2
 
     def maps(self, inputs: Fields) -> tuple[LinearMap | None, LinearMap | None]:
@@ -50,7 +68,7 @@ class Metric:
             return None, None
         adapted = self.preconditioners[0]
         if self.anchors:
-            adapted = Routed(self.preconditioners, self.anchors.nearest(inputs))
+            adapted = Routed(self.preconditioners, self.anchors.distances(inputs).argmin(dim=1))
         if self.rescaling:
             adapted = Scaled(adapted, self.rescaling.factors(inputs))
         return (adapted, self.error_norm) if self.error_norm else (None, adapted)
@@ -60,13 +78,30 @@ class Metric:
         return replace(self, preconditioners=[replay(p, portable) for p in self.preconditioners])
 
 
-def solution_norm(signature: Signature, scales: dict[str, Scale], mass: bool = True) -> SparseMap:
-    """The mean square of an error in the unknowns, with each part against its own scale."""
+def solution_norm(
+    signature: Signature, scales: dict[str, Scale], mass: bool = True, states: Fields | None = None
+) -> SparseMap:
+    """The mean square of an error in the unknowns, with each part against its own scale.
+
+    With ``states``, it is an H¹ norm, against the sizes of their values and of their gradients.
+    """
     total: Any = 0
+    values, slopes = {}, {}
+    if states:
+        rest = torch.from_numpy(levels(signature, scales, "rest"))
+        values = signature.squared_norms(signature.unstack(signature.stack(states) - rest))
+        slopes = signature.squared_gradients(states)
+    diameter = np.ptp(signature.mesh.points, axis=0).max()
     for part in signature.stacked_parts():
         matrix = part.mass if mass else sp.eye_array(len(part.dofs))
-        weight = 1 / (matrix.sum() * np.square(scales[part.name].scale).sum())
-        total = total + part.spread(weight * matrix, signature.size)
+        unit = matrix.sum() * np.square(scales[part.name].scale).sum()
+        if part.name in values and (usual := float(values[part.name].mean())) > FLAT * unit:
+            unit = usual
+        matrix = matrix / unit
+        if part.name in slopes:
+            slope = max(float(slopes[part.name].mean()), unit / diameter**2)
+            matrix = matrix + signature.laplacians[part.name].matrix / slope
+        total = total + part.spread(matrix, signature.size)
     return SparseMap(total)
 
 

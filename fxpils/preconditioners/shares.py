@@ -18,11 +18,12 @@ class Shares:
     """Energies of parts that are coupled have common units; those of separate groups have none.
 
     Attributes:
+        factors: For each row, what gives each group the same weight.
         neglects_a_part: Whether a part has next to none of its group's energy.
     """
 
     def __init__(self, system: System, norm: LinearMap, scales: dict[str, Scale]) -> None:
-        self._factors, self.neglects_a_part = None, False
+        self.factors, self.neglects_a_part = np.ones(len(system.free)), False
         if len(system.parts) == 1:
             return
         count, groups = connected_components(system.couplings > 0, directed=False)
@@ -30,11 +31,12 @@ class Shares:
         totals = np.bincount(groups, energies)[groups]
         self.neglects_a_part = bool((energies < LEAST_SHARE * totals).any())
         if count > 1:
-            self._factors = Diagonal(Table(np.where(totals > 0, totals, 1)[system.owners] ** -0.5))
+            self.factors = np.where(totals > 0, totals, 1)[system.owners] ** -0.5
 
     def levelled(self, norm: LinearMap) -> LinearMap:
         """``norm`` with the same weight for each group."""
-        return Chain([self._factors, norm, self._factors]) if self._factors else norm
+        factors = Diagonal(Table(self.factors))
+        return norm if (self.factors == 1).all() else Chain([factors, norm, factors])
 
 
 def _energies(system: System, norm: LinearMap, scales: dict[str, Scale]) -> np.ndarray:

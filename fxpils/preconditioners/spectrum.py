@@ -113,30 +113,6 @@ def spread(eigenvalues: np.ndarray) -> float:
     return float(sizes.max() / sizes.min()) if sizes.min() > 0 else np.inf
 
 
-def softness(system: System, inverse: Map) -> float:
-    """The energy of a wave as long as the domain is wide, over that of the softest mode.
-
-    It depends on neither the mesh nor the units: about 0.2 for a clamped membrane, and 400 for
-    a bracket that bends.
-    """
-    volumes = system.volumes
-    dimension = system.signature.mesh.tdim
-    relative_sizes = (volumes * len(system.parts) / volumes.sum()) ** (2 / dimension)
-    # Each part's mass is multiplied by its mean modulus, so that parts in unlike units compare.
-    weights = np.zeros(len(system.free))
-    for part in system.parts:
-        dofs = part.dofs.ravel()
-        modulus = (system.stiffness * relative_sizes)[dofs].sum() / volumes[dofs].sum()
-        weights[dofs] = modulus * volumes[dofs]
-    mass = torch.from_numpy(weights * system.free)
-    norm = mass * torch.from_numpy(system.weights**2 / system.stiffness)
-    mode = torch.rand(1, len(mass), generator=torch.Generator().manual_seed(0), dtype=mass.dtype)
-    mode = torch.where(norm > 0, mode / norm.sqrt(), 0)
-    for _ in range(5):
-        mode = inverse(mass * mode / (norm * mode**2).sum().sqrt())
-    return float((norm * mode**2).sum().sqrt())
-
-
 def amplification(system: System, inverse: LinearMap) -> float:
     """The largest factor by which one application of ``inverse`` multiplies an error, in L²."""
     units = np.array([np.median(system.weights[p.dofs]) for p in system.parts])[system.owners]

@@ -3,33 +3,58 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.linear import LinearMap
+from fxpils.discrete.problem import BaseProblem
 from fxpils.preconditioners.spectrum import eigenvalues_on, spread
 from fxpils.preconditioners.system import System
 
 Linearize = Callable[[Fields], System]
 
 MEASURED_SAMPLES = 4
+AVERAGED_STATES = 6
 
 
 @dataclass(eq=False)
 class Variation:
-    """The Jacobians at the median input and at a few samples, each assembled at most once.
+    """The Jacobians at a typical sample and at a few others, each assembled at most once.
 
     Attributes:
-        inputs: A survey of the inputs.
+        problem: The problem.
+        states: States that it takes.
+        inputs: Their inputs.
         names: Those that the Jacobian depends on.
-        linearize: The Jacobian at one sample.
     """
 
+    problem: BaseProblem
+    states: Fields
     inputs: Fields
     names: list[str]
-    linearize: Linearize
+
+    def among(self, rows: Tensor) -> System:
+        """The Jacobian that is typical of some samples.
+
+        A state goes only with its own inputs, so where states matter it is the first few's mean.
+        """
+        if self.problem.jacobian_reads_state:
+            return self._at(rows[:AVERAGED_STATES])
+        return self.linearize(batches.median(batches.select(self.inputs, rows)))
+
+    def _at(self, rows: Any) -> System:
+        return self.problem.linearize(
+            *(batches.select(f, rows) for f in (self.states, self.inputs))
+        )
+
+    def linearize(self, inputs: Fields) -> System:
+        """That of any sample of a linear problem."""
+        return self.problem.linearize(batches.select(self.states, [0]), inputs)
 
     @cached_property
     def median(self) -> Fields:
@@ -37,7 +62,7 @@ class Variation:
 
     @cached_property
     def typical(self) -> System:
-        return self.linearize(self.median)
+        return self.among(torch.arange(batches.batch_size(self.inputs)))
 
     @cached_property
     def samples(self) -> Fields:
@@ -45,13 +70,7 @@ class Variation:
 
     @cached_property
     def systems(self) -> list[System]:
-        return [self.linearize(sample) for sample in batches.chunks(self.samples, 1)]
-
-    def moved_by(self, name: str) -> list[System]:
-        """The samples' Jacobians with every other input at its median."""
-        if self.names == [name]:
-            return self.systems
-        return [self.linearize(self.median | {name: row[None]}) for row in self.samples[name]]
+        return [self._at([row]) for row in range(batches.batch_size(self.samples))]
 
     def spread(self, inverse_for: Callable[[Fields], LinearMap]) -> float:
         """The geometric mean over the samples of the preconditioned Jacobian's ``spread``."""

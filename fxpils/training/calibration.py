@@ -9,6 +9,7 @@ from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.discrete.scales import Scaling
 from fxpils.errors import TrainingError
+from fxpils.losses.relative import RelativeLoss
 from fxpils.models.operator import Operator
 
 
@@ -34,9 +35,9 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[floa
         residual = problem.signature.stack(problem.discrete.residual(constant, inputs))
         if not (finite.any() and residual.isfinite().all()):
             raise TrainingError(
-                "The residual is NaN or infinite for a constant solution. The form has to be "
-                "finite for an untrained network's predictions too, so guard each division, root "
-                "and logarithm: ufl.ln(ufl.max_value(J, 0.01)), say."
+                "The residual is NaN or infinite for a constant solution, which this loss needs "
+                "it to be finite for. Use the default loss, or guard each division, root and "
+                "logarithm: ufl.ln(ufl.max_value(J, 0.01)), say."
             )
         exact, rounded = exact[finite], rounded[finite]
     unit = float(exact.mean()) or 1.0
@@ -45,6 +46,7 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[floa
         (rounded - exact).abs().max() < 1e-4 * unit and 1e-20 < unit < 1e30 and max(offsets) < 100
     )
     single = single and _fits_float32(problem, operator, inputs)
+    unit = 1.0 if isinstance(loss, RelativeLoss) else unit  # It is relative already.
     return unit, torch.float32 if single else torch.float64
 
 

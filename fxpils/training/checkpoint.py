@@ -114,3 +114,9 @@ def _restored(operator: Operator, content: dict[str, Any]) -> Operator:
     """The operator with all, besides its weights, that gives the checkpoint's weights meaning."""
     operator.restore(content)
     return operator
+
+
+def network_sizes(path: Path) -> dict[str, Any]:
+    """The keywords of the network in a checkpoint, if there is one."""
+    facts, prefix = CHECKPOINT.read(path)["facts"] if path.exists() else {}, "the network's "
+    return {name.removeprefix(prefix): fact for name, fact in facts.items() if prefix in name}

@@ -75,7 +75,9 @@ def describe_set_up(problem: BaseProblem) -> Iterator[tuple[str, str]]:
     work, horizon = "the network", problem.discrete.horizon
     if not isinstance(problem, SavedProblem):
         solves = f"roll-outs of {horizon:,} time steps" if horizon > 1 else "solves"
-        work = f"the scales, from a few finite-element {solves}; then the preconditioner"
+        work = (
+            f"the scales, from a few finite-element {solves}; then the modes and the preconditioner"
+        )
     yield "Setting up", work
 
 
@@ -130,7 +132,14 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         text += f" of {_test_samples(metrics)}"
         if (ratio := metrics["error_over_variation"].get(name)) is not None:
             text += f"; {ratio:.2%} of the variation between samples"
+        if (rise := metrics.get("error_over_rise", {}).get(name)) is not None:
+            text = f"{rise:.2%} of its rise; of its whole value, {text}"
         yield f"Error of {name}", text
+        if (slope := metrics.get("gradient_error", {}).get(name)) is not None:
+            yield (
+                "  its gradient",
+                f"{slope:.2%} mean, {metrics['worst_gradient_error'][name]:.2%} worst",
+            )
     for name, errors in metrics.get("error_by_step", {}).items():
         shown = sorted({0, len(errors) // 2, len(errors) - 1})
         yield f"Roll-out of {name}", ", ".join(f"{errors[i]:.2%} at step {i + 1}" for i in shown)

@@ -1,15 +1,16 @@
 """An operator's errors on test samples, against finite-element solves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
-from fxpils.discrete.scales import relative, squared_units
+from fxpils.discrete.scales import Scale, levels, relative, relative_gradients, squared_units
 from fxpils.models.operator import Operator
 from fxpils.ranks import Ranks
 
@@ -29,6 +30,8 @@ class Evaluation:
         references: Those of the reference; the first column is a roll-out's initial state.
         variations: Those of the reference minus its mean over samples, averaged over samples.
         departures: Those of the mean reference minus the part's offset.
+        gradient_errors: Each sample's relative error in each gradient that the form uses.
+        rises: Those of the reference above its level at rest, for a part that stays far from zero.
         units: That of a field of the part's usual size, which stands in for a reference of zero.
         example: The inputs, predictions and references of this rank's first batch.
     """
@@ -37,6 +40,8 @@ class Evaluation:
     references: Fields
     variations: Fields
     departures: Fields
+    gradient_errors: Fields
+    rises: Fields
     units: dict[str, float]
     example: tuple[Fields, Fields, Fields] | None
 
@@ -56,10 +61,14 @@ class Evaluation:
         }
 
     def failures(self) -> list[str]:
-        """The parts that are no better than their mean field, or a constant if they do not vary."""
+        """The parts that are no better than their mean field, or a constant if they do not vary.
+
+        So is one whose gradient is half wrong.
+        """
         errors = {name: e.mean().item() for name, e in self.relative_errors().items()}
         errors |= self.errors_over(self.departures) | self.errors_over(self.variations)
-        return [name for name, error in errors.items() if not error < FAILURE]
+        slopes = {name: e.mean().item() for name, e in self.gradient_errors.items()}
+        return [n for n, e in errors.items() if not (e < FAILURE and slopes.get(n, 0) < FAILURE)]
 
     def metrics(self) -> dict[str, Any]:
         errors = self.relative_errors()
@@ -68,6 +77,14 @@ class Evaluation:
             "test_error": {name: e.mean().item() for name, e in errors.items()},
             "worst_error": {name: e.max().item() for name, e in errors.items()},
             "error_over_variation": self.errors_over(self.variations),
+            "gradient_error": {name: e.mean().item() for name, e in self.gradient_errors.items()},
+            "worst_gradient_error": {n: e.max().item() for n, e in self.gradient_errors.items()},
+            "error_over_rise": {
+                name: relative(self.errors[name].sum(1), rise.sum(1), self.units[name])
+                .mean()
+                .item()
+                for name, rise in self.rises.items()
+            },
         }
         if any(e.shape[1] > 1 for e in self.errors.values()):
             metrics["error_by_step"] = {
@@ -87,11 +104,16 @@ def evaluate(
     """
     signature = operator.signature
 
-    def norms(stacked: Tensor) -> Fields:
-        flat = signature.squared_norms(signature.unstack(stacked.flatten(0, 1)))
+    def norms(stacked: Tensor, of: Callable[[Fields], Fields] = signature.squared_norms) -> Fields:
+        flat = of(signature.unstack(stacked.flatten(0, 1)))
         return {name: values.view(stacked.shape[:2]) for name, values in flat.items()}
 
-    errors, references, spreads, example = [], [], [], None
+    def gradients(stacked: Tensor) -> Fields:
+        return {n: x.sum(1) for n, x in norms(stacked, signature.squared_gradients).items()}
+
+    scales, parts = operator.scales, signature.stacked_parts()
+    raised = [p.name for p in parts if _is_raised(scales[p.name])]
+    errors, references, spreads, slopes, rises, example = [], [], [], [], [], None
     sums: Any = 0
     for inputs, states in cases:
         exact = torch.stack([signature.stack(state) for state in states], dim=1)
@@ -106,6 +128,11 @@ def evaluate(
         whole = torch.cat([signature.stack(initial)[:, None], exact], dim=1)
         references.append(norms(whole))
         spreads.append(norms(exact - pivot))
+        slopes.append(
+            relative_gradients(gradients(predicted - exact), gradients(exact), signature, scales)
+        )
+        above = norms(exact - torch.from_numpy(levels(signature, scales, "rest"))) if raised else {}
+        rises.append({name: above[name] for name in raised})
         sums = sums + (exact - pivot).sum(dim=0, keepdim=True)
 
     share = None
@@ -114,7 +141,7 @@ def evaluate(
         count = batches.batch_size(spread)
         shift = norms(sums / count)
         variance = {name: spread[name].mean(dim=0) - shift[name][0] for name in spread}
-        share = _Share(errors, references, count, pivot + sums / count, variance)
+        share = _Share(errors, references, slopes, rises, count, pivot + sums / count, variance)
     shares = [share for share in (ranks or Ranks()).collect(share) if share]
     if not shares:
         return None
@@ -126,18 +153,23 @@ def evaluate(
     variations = {
         n: weights @ (b + torch.stack([s.variance[n] for s in shares])) for n, b in between.items()
     }
-    offsets = torch.zeros(signature.size, dtype=torch.float64)
-    for part in signature.stacked_parts():
-        offsets[part.dofs] = torch.as_tensor(operator.scales[part.name].offset, dtype=offsets.dtype)
+    offsets = torch.from_numpy(levels(signature, scales, "offset"))
     departures = norms(torch.tensordot(weights, means, 1)[None] - offsets)
     return Evaluation(
         batches.concatenate(batch for share in shares for batch in share.errors),
         batches.concatenate(batch for share in shares for batch in share.references),
         variations,
         departures,
+        batches.concatenate(batch for share in shares for batch in share.slopes),
+        batches.concatenate(batch for share in shares for batch in share.rises),
         squared_units(signature, operator.scales),
         example,
     )
+
+
+def _is_raised(scale: Scale) -> bool:
+    """Whether a part is further from zero than it varies, as a temperature in kelvin is."""
+    return bool(np.abs(scale.rest).max() > (scale.high - scale.low).max())
 
 
 def _roll_out(operator: Operator, inputs: Fields, steps: int) -> Tensor:
@@ -154,6 +186,8 @@ class _Share(NamedTuple):
 
     errors: list[Fields]
     references: list[Fields]
+    slopes: list[Fields]
+    rises: list[Fields]
     samples: int
     mean: Tensor
     variance: Fields

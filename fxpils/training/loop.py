@@ -14,6 +14,7 @@ from fxpils.discrete import batches
 from fxpils.discrete.fields import Fields
 from fxpils.discrete.problem import BaseProblem, Stream
 from fxpils.errors import InputError, SolveError
+from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.models.files import weights_of
 from fxpils.models.operator import Operator
 from fxpils.ranks import Ranks
@@ -26,8 +27,8 @@ from fxpils.training.recovery import Recovery, divergence
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
 
-# A Jacobian that depends on the state is linearised again at these fractions of the budget.
-REFRESHES = (0.02, 0.1, 0.3)
+# At these fractions of the budget, a Jacobian that depends on the state is renewed if it is stale.
+REFRESHES = (0.02, 0.04, 0.07, 0.1, 0.14, 0.18, 0.23, 0.3, 0.4, 0.5, 0.6)
 
 
 class Trainer:
@@ -142,15 +143,22 @@ class Trainer:
         self._calibrate()  # Another preconditioner, perhaps in another norm, has another unit.
 
     def _refresh(self) -> None:
-        discrete, predict = self.problem.discrete, self.operator.predict_in_chunks
-        solution, inputs = self.ranks.on_first(lambda: discrete.survey_predictions(predict))
-        finite = all(values.isfinite().all() for values in solution.values())
-        if finite and not math.isnan(self.losses[-1]):
-            self._refreshes = [later for later in self._refreshes if later > self.progress]
+        if math.isnan(self.losses[-1]):
+            return
+        self._refreshes = [later for later in self._refreshes if later > self.progress]
+        if found := self.ranks.on_first(self._new_states):
             # Any preconditioner has the right minimum, so the old one can stay.
             with suppress(InputError, SolveError):
-                self._linearize(solution, inputs)
+                self._linearize(*found)
                 self.recovery.forget()
+
+    def _new_states(self) -> tuple[Fields, Fields] | None:
+        """Predictions and their inputs, if the loss is to be linearised at them."""
+        predict = self.operator.predict_in_chunks
+        if isinstance(self.loss, PreconditionedLoss) and not self.loss.is_stale(predict):
+            return None
+        solution, inputs = self.problem.discrete.survey_predictions(predict)
+        return (solution, inputs) if all(x.isfinite().all() for x in solution.values()) else None
 
     def _share_weights(self) -> None:
         if self.ranks.size > 1:

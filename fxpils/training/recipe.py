@@ -5,12 +5,33 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fxpils.discrete.problem import BaseProblem
 from fxpils.errors import InputError
+from fxpils.losses.relative import RelativeLoss
 from fxpils.models.network import Network
-from fxpils.training.settings import Settings
+from fxpils.training.settings import DEFAULT_STEPS, ROLL_OUT_STEPS, Settings
 from fxpils.training.soap import Soap
 
 WARM_UP_STEPS = 30
+# Without a lattice a step costs what its residual does. So a nonlinear problem takes as many as
+# these dofs allow, up to a multiple of the usual. An energy's gradient is several times cheaper.
+WITH_ENERGY, WITHOUT_ENERGY = (100_000_000, 12), (45_000_000, 2)
+STEPS_A_MINUTE = 5000
+
+
+def has_no_lattice(model: nn.Module) -> bool:
+    return isinstance(model, Network) and model.settings.get("depth") == 0
+
+
+def default_steps(model: nn.Module, loss: nn.Module, problem: BaseProblem) -> int:
+    usual = ROLL_OUT_STEPS if problem.signature.feedback else DEFAULT_STEPS
+    has_energy = isinstance(loss, RelativeLoss) and loss.metric.energy
+    if has_no_lattice(model) and not problem.is_linear:
+        dofs, factor = WITH_ENERGY if has_energy else WITHOUT_ENERGY
+        return min(factor * usual, max(usual, int(round(dofs / problem.signature.size, -3))))
+    if isinstance(model, Network) and model.settings.get("modes") and has_energy:
+        return usual if has_no_lattice(model) else usual * 4 // 3
+    return (model.steps if isinstance(model, Network) else None) or usual
 
 
 class Recipe:
@@ -21,6 +42,9 @@ class Recipe:
         if not self.parameters:
             raise InputError("The model has no trainable parameters. Pass one that has.")
         suited = (model if isinstance(model, Network) else Network).rate
+        if has_no_lattice(model):  # Its runs are long, and their noise sets the final error.
+            steps = settings.steps or STEPS_A_MINUTE * (settings.minutes or 0)
+            suited *= math.sqrt(DEFAULT_STEPS / max(steps, DEFAULT_STEPS))
         # Adam does not scale a layer's rate by its width, as Soap does.
         self.peak_rate = settings.rate or (suited if settings.optimizer == "soap" else suited / 5)
         self._settings = settings

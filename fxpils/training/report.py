@@ -21,9 +21,14 @@ from fxpils.training.loop import Trainer
 def choices(trainer: Trainer) -> dict[str, str]:
     model, settings = trainer.operator.model, trainer.settings
     size = sum(parameter.numel() for parameter in model.parameters())
-    details = f", {model.settings}" if isinstance(model, Network) else ""
+    sizes = model.settings if isinstance(model, Network) else {}
+    details = f", { {name: size for name, size in sizes.items() if name != 'details'} }" * bool(
+        sizes
+    )
+    solves = "roll-outs" if trainer.problem.signature.feedback else "solves"
     precision = str(trainer.dtype).removeprefix("torch.")
     return {
+        "set-up": f"{trainer.problem.solves} finite-element {solves}, none of them a label",
         "network": f"{type(model).__name__}, {size:,} parameters{details}",
         "preconditioner": getattr(trainer.loss, "description", type(trainer.loss).__name__),
         "recipe": f"{settings.optimizer} at rate {trainer.recipe.peak_rate:g}, batches of "

@@ -20,7 +20,7 @@ from fxpils.losses.selection import select_loss
 from fxpils.models.creation import operator_to_train
 from fxpils.models.operator import Operator
 from fxpils.ranks import Ranks, world
-from fxpils.training.checkpoint import Checkpoints
+from fxpils.training.checkpoint import Checkpoints, network_sizes
 from fxpils.training.display import (
     Display,
     describe_metrics,
@@ -39,8 +39,9 @@ from fxpils.training.folder import RunFolder, claimed
 from fxpils.training.loop import Trainer
 from fxpils.training.machine import select_device, sharing_cores, tuned_for_steps
 from fxpils.training.memory import check_training_memory
+from fxpils.training.recipe import default_steps
 from fxpils.training.report import choices, measure_errors, training_metrics, with_verdict
-from fxpils.training.settings import DEFAULT_STEPS, ROLL_OUT_STEPS, Settings
+from fxpils.training.settings import Settings
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals, keeping
 
 T = TypeVar("T")
@@ -87,17 +88,22 @@ def train(
         folder = _claim(settings, ranks, stack)
         stack.enter_context(sharing_cores(ranks))
         display.print(summary)
+        earlier = (
+            ranks.on_first(lambda: network_sizes(folder.checkpoint))
+            if folder and settings.resume
+            else {}
+        )
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             tuned_for_steps(device),
         ):
             run, operator = _on_each(
-                ranks, lambda: _set_up(problem, model, settings, device, display)
+                ranks, lambda: _set_up(problem, model, settings, earlier, device, display)
             )
             require_same_run(run, operator.scales, ranks)
             checkpoints = Checkpoints(folder.checkpoint, run, operator, ranks) if folder else None
             operator = checkpoints.operator if checkpoints else operator
-            trainer = Trainer(problem, operator.to(device), run.loss, settings, ranks)
+            trainer = Trainer(problem, operator.to(device), run.loss, run.settings, ranks)
             stack.enter_context(keeping(operator))
             _take_steps(trainer, folder, checkpoints, display)
         _finish(trainer, folder, checkpoints, display, report)
@@ -130,14 +136,12 @@ def _settings(options: dict[str, Any]) -> Settings:
 
 def _with_defaults(settings: Settings, problem: BaseProblem) -> Settings:
     """The settings, with the defaults that depend on the problem filled in."""
-    usual = ROLL_OUT_STEPS if problem.signature.feedback else DEFAULT_STEPS
     count = problem.test_size(settings.test_samples)
     states = min(count, TEST_BATCH) * problem.discrete.horizon
     size = 8 * TEST_COPIES * states * problem.signature.size
     memory.require(size, "The test", "Use a shorter horizon, a coarser mesh or fewer test samples.")
     return dataclasses.replace(
         settings,
-        steps=settings.steps or (None if settings.minutes else usual),
         schur_weight=problem.schur_weight(settings.schur_weight),
         test_samples=count,
     )
@@ -152,7 +156,12 @@ def _claim(settings: Settings, ranks: Ranks, stack: ExitStack) -> RunFolder | No
 
 
 def _set_up(
-    problem: BaseProblem, model: Any, settings: Settings, device: torch.device, display: Display
+    problem: BaseProblem,
+    model: Any,
+    settings: Settings,
+    earlier: dict[str, Any],
+    device: torch.device,
+    display: Display,
 ) -> tuple[Run, Operator]:
     """The work that each rank does alone: scales, network and loss."""
     if settings.batch < (size := world().size):
@@ -162,10 +171,12 @@ def _set_up(
         )
     display.print(table(describe_set_up(problem)))
     torch.default_generator.manual_seed(int(settings.seed))
-    operator = operator_to_train(problem, model, settings.loss)
+    operator = operator_to_train(problem, model, settings.loss, earlier)
     assert settings.schur_weight is not None  # _with_defaults has filled it in.
     choice = (settings.loss, settings.preconditioner, settings.schur_weight)
     loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
+    if not (settings.steps or settings.minutes):
+        settings = dataclasses.replace(settings, steps=default_steps(operator.model, loss, problem))
     if device.type == "cpu":
         check_training_memory(problem, operator.cpu(), loss.cpu(), math.ceil(settings.batch / size))
     return Run(problem, operator.model, loss, settings), operator

@@ -19,7 +19,7 @@ class Settings:
     """How to train."""
 
     steps: int | None = None
-    """The number of steps: 3000, or 6000 for a time step, unless minutes is given."""
+    """The number of steps: 3000, or more for a time step or a cheap network. Or give minutes."""
     minutes: float | None = None
     """The time to train for, without set-up and testing. With steps, the first to run out."""
     seed: int = 0
@@ -33,7 +33,7 @@ class Settings:
     checkpoint_seconds: float = 30.0
     """The training time between checkpoints."""
     loss: str = "auto"
-    """auto, preconditioned (L²), euclidean, weighted (dual), plain, supervised or a baseline."""
+    """auto, sobolev, preconditioned (L²), euclidean, weighted, plain, supervised or a baseline."""
     preconditioner: str = "auto"
     """auto, gamg, hypre, gmg, lu, none, or PETSc options: --preconditioner='-pc_type icc'."""
     schur_weight: float | None = None
