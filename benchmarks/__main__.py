@@ -12,6 +12,7 @@ import tyro
 
 Name = Literal[
     "accuracy",
+    "stresses",
     "geometry",
     "fno",
     "supervised",

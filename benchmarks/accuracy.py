@@ -42,6 +42,10 @@ def measure(name: str, seeds: int, options: dict[str, Any]) -> dict[str, Any]:
             label: [100 * max(run[key][part] for run in runs) for part in parts]
             for label, key in ERRORS.items()
         },
+        "Gradient, %": [
+            100 * max(run["gradient_error"][part] for run in runs)
+            for part in runs[0]["gradient_error"]
+        ],
         "Training, s": max(run["train_seconds"] for run in runs),
     }
 
