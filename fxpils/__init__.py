@@ -13,7 +13,7 @@ from fxpils.errors import (
 )
 from fxpils.ranks import end_job_on_error, is_launched
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A rank that failed while building its problem would leave the others waiting for ever.
 if is_launched():
