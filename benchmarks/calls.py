@@ -25,8 +25,8 @@ from benchmarks import sized
 from benchmarks.measure import print_table, seconds
 from benchmarks.problems import SCRIPTS
 from benchmarks.width import TINY, USUAL
-from fxpils.output.pictures import plot_comparison
-from fxpils.output.xdmf import write_xdmf
+from fxpils.files.pictures import plot_comparison
+from fxpils.files.xdmf import write_xdmf
 
 OBSTACLE = SCRIPTS.parent / "meshes" / "obstacle.geo"
 FXPILS = [sys.executable, "-m", "fxpils"]

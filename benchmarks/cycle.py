@@ -16,11 +16,12 @@ import tyro
 
 import fxpils as fx
 from benchmarks.measure import print_table, side_by_side
-from fxpils.discrete.maps import BlockDiagonal, Chain, Gauged
-from fxpils.preconditioners.petsc import PetscMap
-from fxpils.preconditioners.replay import replay
+from fxpils.core.constraints import Gauged
+from fxpils.core.maps import BlockDiagonal, Chain
 from fxpils.problems.poisson import poisson
 from fxpils.problems.stokes import stokes
+from fxpils.solvers.cycles import replay
+from fxpils.solvers.petsc import PetscMap
 
 
 def bridge_in(linear_map: fx.LinearMap) -> PetscMap:

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 import fxpils as fx
 from benchmarks.measure import print_table, side_by_side
 from benchmarks.supervised_peer import FusedAdamW, image_of
-from fxpils.models.fno import FourierLayer, FourierTransform
+from fxpils.networks.fno import FourierLayer, FourierTransform
 from fxpils.problems.paper import NETWORKS
 from fxpils.problems.poisson import poisson
 from fxpils.training.soap import real

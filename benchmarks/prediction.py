@@ -22,8 +22,8 @@ import fxpils as fx
 from benchmarks.measure import in_new_process, print_table, side_by_side
 from benchmarks.problems import RUNS, from_script, relative_errors, trained
 from benchmarks.solvers import Solver, candidates
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
+from fxpils.core import batches
+from fxpils.core.spaces import Fields
 
 TOLERANCES = [0.04 * 2 ** (-step / 2) for step in range(30)]
 FINER = {"darcy": {"size": 0.0108}, "cavity": {"cells": 101}, "elasticity": {"size": 0.0026}}

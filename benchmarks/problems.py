@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import fxpils as fx
-from fxpils.discrete.fields import Fields
+from fxpils.core.spaces import Fields
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 RUNS = Path("runs/benchmarks")

@@ -19,10 +19,10 @@ from torch import Tensor
 from benchmarks.measure import print_table, side_by_side
 from benchmarks.residual_forms import CASES, Case
 from benchmarks.residual_peers import Run, dolfinx_loop, tensormesh_ways
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.form import BatchedForm
-from fxpils.fem.forms import discretize
-from fxpils.fem.spaces import values_of
+from fxpils.core.residual import BatchedForm
+from fxpils.core.spaces import Fields
+from fxpils.forms.assembly import values_of
+from fxpils.forms.compiler import discretize
 
 
 def gradient(form: BatchedForm, fields: Fields) -> Tensor:

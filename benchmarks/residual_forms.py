@@ -12,7 +12,7 @@ from mpi4py import MPI
 from torch import Tensor
 from ufl import div, dot, dx, exp, grad, inner, sym
 
-from fxpils.fem.spaces import Coefficient
+from fxpils.forms.assembly import Coefficient
 
 Terms = tuple[Tensor, Tensor | None]
 

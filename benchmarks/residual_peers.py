@@ -13,10 +13,10 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from benchmarks.residual_forms import Case
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import SparseMap
-from fxpils.fem.forms.points import components
-from fxpils.fem.spaces import values_of
+from fxpils.core.maps import SparseMap
+from fxpils.core.spaces import Fields
+from fxpils.forms.assembly import values_of
+from fxpils.forms.points import components
 
 Run = Callable[[], Tensor]
 

@@ -13,13 +13,12 @@ from dolfinx import fem
 from petsc4py import PETSc
 
 import fxpils as fx
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.fem.assembler import Sample, sample_at
-from fxpils.fem.spaces import values_of
-from fxpils.preconditioners.methods import LU
-from fxpils.preconditioners.petsc import PetscSolver, petsc_matrix
-from fxpils.preconditioners.system import System, balanced
+from fxpils.core import batches
+from fxpils.core.spaces import Fields
+from fxpils.forms.assembly import Sample, sample_at, values_of
+from fxpils.solvers.petsc import PetscSolver, petsc_matrix
+from fxpils.solvers.preconditioners import LU
+from fxpils.solvers.system import System, balanced
 
 Solver = Callable[[Fields, float], Fields]
 """The solutions for some inputs, to a tolerance."""

@@ -19,8 +19,8 @@ import fxpils as fx
 from benchmarks import untuned
 from benchmarks.measure import in_new_process, print_table
 from benchmarks.problems import from_script
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
+from fxpils.core import batches
+from fxpils.core.spaces import Fields
 
 SCRIPTS: dict[str, dict[str, Any]] = {
     "elasticity": {},

@@ -23,7 +23,7 @@ import fxpils as fx
 from benchmarks.measure import print_table
 from benchmarks.problems import relative_errors
 from benchmarks.supervised_peer import Peer, Predictor, solve_banded, train_peer
-from fxpils.discrete.fields import Fields
+from fxpils.core.spaces import Fields
 from fxpils.problems.poisson import clamped_square, poisson
 
 

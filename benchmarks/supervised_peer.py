@@ -40,8 +40,8 @@ from scipy.linalg import cho_solve_banded, cholesky_banded
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.grid import grid_of
+from fxpils.core.lattice import grid_of
+from fxpils.core.spaces import Fields
 from fxpils.training.machine import tuned_for_steps
 from fxpils.training.soap import real
 

@@ -16,8 +16,8 @@ import tyro
 import fxpils as fx
 from benchmarks.measure import print_table
 from benchmarks.problems import RUNS, from_script, relative_errors, trained
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
+from fxpils.core import batches
+from fxpils.core.spaces import Fields
 
 # For each problem, the keywords of a distribution unlike that of training, and factors on it.
 OUTSIDE: dict[str, tuple[dict[str, Any], dict[str, float]]] = {

@@ -6,12 +6,11 @@ import numpy as np
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.discrete import batches
-from fxpils.discrete.linear import TwoWayMap
-from fxpils.preconditioners.builders import block_norm
-from fxpils.preconditioners.conditioning import condition_number
-from fxpils.preconditioners.methods import LU
-from fxpils.preconditioners.system import System
+from fxpils.core import batches
+from fxpils.core.maps import TwoWayMap
+from fxpils.solvers.conditioning import condition_number
+from fxpils.solvers.preconditioners import LU, block_norm
+from fxpils.solvers.system import System
 from studies.data import Spec, problem_of
 from studies.methods import Blend
 from studies.page import Page

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.samplers import RowSampler, RowSelection
+from fxpils.core import batches
+from fxpils.core.problem import RowSampler, RowSelection
+from fxpils.core.spaces import Fields
 from fxpils.problems.paper import BENCHMARKS
 from fxpils.training.evaluation import Case
 from studies.cache import Cache

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.discrete.linear import LinearMap, TwoWayMap
+from fxpils.core.maps import LinearMap, TwoWayMap
 
 
 class Method(NamedTuple):

@@ -10,8 +10,10 @@ import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
-from fxpils.fem.forms import discretize, fix_quadrature, term
-from fxpils.fem.spaces import values_of
+from fxpils.forms import terms as compiled
+from fxpils.forms.assembly import values_of
+from fxpils.forms.compiler import discretize
+from fxpils.forms.measures import fix_quadrature
 
 
 def make_mesh(cell, degree=1, gdim=None):
@@ -85,7 +87,7 @@ def positional(batched, names):
 
 
 def discretized(form, varying, budget):
-    with mock.patch.object(term, "_ENTRIES_PER_ROW", budget):
+    with mock.patch.object(compiled, "_ENTRIES_PER_ROW", budget):
         return discretize(form, varying)
 
 

@@ -1,6 +1,6 @@
 """What the tests of meshes share."""
 
-from fxpils.fem.meshes.geometry import entity_measures
+from fxpils.meshes.geometry import entity_measures
 
 SQUARE = """
 Point(1) = {0, 0, 0, 0.2}; Point(2) = {1, 0, 0, 0.2};

@@ -10,7 +10,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fxpils as fx
-from fxpils.models.creation import operator_to_train
+from fxpils.training.start import operator_to_train
 
 HIDDEN = ("dolfinx", "ufl", "basix", "ffcx", "petsc4py", "mpi4py", "gmsh")
 

@@ -10,8 +10,8 @@ from torch.func import jacrev, vmap
 
 import fxpils as fx
 from fxpils import baselines
-from fxpils.models.deeponet import DeepONet
-from fxpils.models.operator import Operator
+from fxpils.networks.deeponet import DeepONet
+from fxpils.operator import Operator
 from fxpils.problems.paper import BENCHMARKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training failed")

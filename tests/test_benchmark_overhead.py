@@ -1,7 +1,7 @@
 """The overhead benchmark's label-free steps compute the same loss."""
 
 from benchmarks.overhead import compare
-from fxpils.models.network import network_class
+from fxpils.networks.network import network_class
 from fxpils.problems.allen_cahn import allen_cahn
 from fxpils.training.settings import Settings
 

@@ -6,8 +6,8 @@ import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
-from fxpils.discrete.cells import laplacian, transfer
-from fxpils.fem.spaces import layout_of, mesh_nodes
+from fxpils.core.cells import laplacian, transfer
+from fxpils.forms.spaces import layout_of, mesh_nodes
 
 KINDS = ["interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"]
 

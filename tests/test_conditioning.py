@@ -5,10 +5,9 @@ import pytest
 from small_problems import dense_condition, draw, flow, scalar
 
 import fxpils as fx
-from fxpils.discrete.linear import Table
-from fxpils.discrete.maps import BlockDiagonal, Diagonal
-from fxpils.preconditioners.portable import Direct
+from fxpils.core.maps import BlockDiagonal, Diagonal, Table
 from fxpils.problems.stokes import stokes
+from fxpils.solvers.cycles import Direct
 
 
 @pytest.mark.parametrize(

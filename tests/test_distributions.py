@@ -11,9 +11,9 @@ from mpi4py import MPI
 from scipy import stats
 
 import fxpils as fx
-from fxpils.discrete import samplers
 from fxpils.errors import InputError
-from fxpils.fem.spaces import layout_of
+from fxpils.forms.spaces import layout_of
+from fxpils.inputs import fields
 
 
 def function(element=("P", 1), n=6, dimension=2, size=1.0, origin=0.0):
@@ -47,7 +47,7 @@ def kernel(x, length):
 @given(st.floats(-1e3, 1e3), st.floats(1e-3, 1e3), st.floats(0.01, 100))
 def test_exact_covariance_on_any_interval(low, extent, ratio):
     x, length = np.linspace(low, low + extent, 150)[:, None], np.array([ratio * extent])
-    lattice, (factor,) = samplers.gaussian_factors(x[0], x[-1], length)
+    lattice, (factor,) = fields.gaussian_factors(x[0], x[-1], length)
     root = (lattice.spline(x) @ factor).toarray()
     np.testing.assert_allclose(root @ root.T, kernel(x, length), atol=0.003)
 
@@ -79,7 +79,7 @@ def test_a_seed_names_one_function(make, monkeypatch):
     coarse, fine = function(n=4), function(n=12)
     values = draw(make(coarse), 5)
     assert not np.allclose(values, draw(make(coarse), 5, seed=1))
-    monkeypatch.setattr(samplers, "WORKSPACE", 512)  # The fine mesh goes in pieces.
+    monkeypatch.setattr(fields, "WORKSPACE", 512)  # The fine mesh goes in pieces.
     nearest = np.linalg.norm(points(coarse)[:, None] - points(fine), axis=2).argmin(1)
     np.testing.assert_allclose(draw(make(fine), 7)[:5, nearest], values, atol=1e-12)
 

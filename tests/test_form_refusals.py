@@ -10,7 +10,7 @@ from mpi4py import MPI
 from ufl import div, ds, dx
 
 from fxpils.errors import InputError
-from fxpils.fem.forms import discretize
+from fxpils.forms.compiler import discretize
 
 
 def function_in(s, element):

@@ -27,11 +27,11 @@ from sample_forms import (
 )
 from ufl import ds, dx, exp, grad, inner
 
-from fxpils.discrete import integral, quadrature
-from fxpils.discrete.form import MatrixTerm, ScaledTerm
-from fxpils.discrete.sparse import SparseTerm
-from fxpils.fem.forms import discretize, folding
-from fxpils.fem.spaces import values_of
+from fxpils.core import residual
+from fxpils.core.residual import MatrixTerm, ScaledTerm, SparseTerm
+from fxpils.forms import terms
+from fxpils.forms.assembly import values_of
+from fxpils.forms.compiler import discretize
 
 
 def test_affine_terms_become_matrices():
@@ -48,8 +48,8 @@ def test_polynomials_of_low_order_become_sparse_terms():
 def test_smooth_terms_become_sparse_unless_the_mesh_is_large(monkeypatch):
     s = setting()
     assert list(map(type, discretize(darcy(s), s.varying).terms)) == [SparseTerm]
-    monkeypatch.setattr(folding, "_MOST_ENTRIES", 100)
-    assert list(map(type, discretize(darcy(s), s.varying).terms)) == [quadrature.QuadratureTerm]
+    monkeypatch.setattr(terms, "_MOST_ENTRIES", 100)
+    assert list(map(type, discretize(darcy(s), s.varying).terms)) == [residual.QuadratureTerm]
 
 
 @pytest.mark.parametrize("form", [heat_step, darcy, conduction, streamline_diffusion, functional])
@@ -75,9 +75,9 @@ def test_chunks_and_single_precision_change_nothing(form, degree, monkeypatch):
         return value.detach(), *torch.autograd.grad(value.square().sum(), cast["u"])
 
     expected = value_and_gradient(torch.float64)
-    monkeypatch.setattr(quadrature, "_THREAD_CHUNK", 500)
-    monkeypatch.setattr(integral, "_SAMPLES_AT_ONCE", 16)
-    monkeypatch.setattr(integral, "_KEPT", 2000)
+    monkeypatch.setattr(residual, "_THREAD_CHUNK", 500)
+    monkeypatch.setattr(residual, "_SAMPLES_AT_ONCE", 16)
+    monkeypatch.setattr(residual, "_KEPT", 2000)
     for actual, reference in zip(value_and_gradient(torch.float32), expected, strict=True):
         assert_close(actual, reference.numpy(), 1e-5)
 

@@ -19,7 +19,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ufl import div, dot, dS, ds, dx, grad, sin
 
-from fxpils.fem.forms import discretize, fix_quadrature
+from fxpils.forms.compiler import discretize
+from fxpils.forms.measures import fix_quadrature
 
 P1 = basix.ufl.element("P", "triangle", 1)
 TAYLOR_HOOD = basix.ufl.mixed_element([basix.ufl.element("P", "triangle", 2, shape=(2,)), P1])

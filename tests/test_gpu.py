@@ -9,8 +9,8 @@ import tiny
 import torch
 
 import fxpils as fx
-from fxpils.discrete import batches
-from fxpils.discrete.linear import SparseMap
+from fxpils.core import batches
+from fxpils.core.maps import SparseMap
 from fxpils.training.machine import tuned_for_steps
 from fxpils.training.soap import Soap
 

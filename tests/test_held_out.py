@@ -7,7 +7,7 @@ import torch
 import ufl
 
 import fxpils as fx
-from fxpils.discrete import batches
+from fxpils.core import batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training failed")
 ROWS = np.random.default_rng(0).standard_normal((20, 49))

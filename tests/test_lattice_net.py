@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from small_problems import box, scalar
 
 import fxpils as fx
-from fxpils.discrete.lattice import Lattice
-from fxpils.fem.spaces import layout_of, mesh_nodes
-from fxpils.models.coding import covering
-from fxpils.models.transfer import extension, moments
+from fxpils.core.lattice import Lattice, covering, moments
+from fxpils.forms.spaces import layout_of, mesh_nodes
+from fxpils.networks.coding import extension
 from fxpils.training.soap import Soap
 
 

@@ -7,9 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxpils.discrete.linear import SparseMap, Table
-from fxpils.discrete.maps import BlockDiagonal
-from fxpils.preconditioners.portable import Cycle, Level
+from fxpils.core.maps import BlockDiagonal, SparseMap, Table
+from fxpils.solvers.cycles import Cycle, Level
 
 BATCHES = st.sampled_from([0, 1, 3, 16, 21])
 DTYPES = st.sampled_from([torch.float32, torch.float64])

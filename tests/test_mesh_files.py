@@ -14,8 +14,8 @@ from pytest import approx
 
 from fxpils.cli.commands import run
 from fxpils.errors import InputError
-from fxpils.fem.meshes import read_mesh
-from fxpils.fem.meshes.raw import find_rows
+from fxpils.meshes.raw import find_rows
+from fxpils.meshes.read import read_mesh
 
 FILES = Path(__file__).parent / "meshes"
 AREA = 1 - 4 * 0.2**2 * np.sin(np.pi / 4)

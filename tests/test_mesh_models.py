@@ -13,8 +13,8 @@ from mpi4py import MPI
 from pytest import approx
 
 from fxpils.errors import InputError
-from fxpils.fem.meshes import read_mesh
-from fxpils.fem.meshes.geometry import entity_measures
+from fxpils.meshes.geometry import entity_measures
+from fxpils.meshes.read import read_mesh
 
 OBSTACLE = Path(__file__).parents[1] / "meshes" / "obstacle.geo"
 OCC = 'SetFactory("OpenCASCADE");\n'

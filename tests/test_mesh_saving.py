@@ -7,7 +7,7 @@ from mesh_tools import SQUARE, total, written
 from pytest import approx
 
 from fxpils.errors import InputError
-from fxpils.fem.meshes import read_mesh
+from fxpils.meshes.read import read_mesh
 
 PLATE = 'SetFactory("OpenCASCADE");\nRectangle(1) = {0, 0, 0, 40, 10};\n'
 

@@ -12,7 +12,7 @@ from pytest import approx
 
 from fxpils.cli.commands import run
 from fxpils.errors import InputError
-from fxpils.fem.meshes import read_mesh
+from fxpils.meshes.read import read_mesh
 
 
 @pytest.fixture

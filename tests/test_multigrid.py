@@ -10,9 +10,9 @@ from small_problems import beam, draw, flow, scalar
 
 import fxpils as fx
 from fxpils.files.container import Format
-from fxpils.files.problem import PROBLEM
-from fxpils.preconditioners.checks import probes
-from fxpils.preconditioners.portable import Cycle
+from fxpils.files.formats import PROBLEM
+from fxpils.solvers.cycles import Cycle
+from fxpils.solvers.spectrum import probes
 
 FORMAT = Format("metric", 1, PROBLEM.records)
 W_CYCLE = "-pc_type mg -pc_mg_cycle_type w -mg_levels_pc_type jacobi"

@@ -12,12 +12,10 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 
 import fxpils as fx
-from fxpils.models.fno import FNO, FourierLayer, FourierTransform
-from fxpils.models.gaot import GAOT
-from fxpils.models.neighbours import Neighbours, NeighbourSum
-from fxpils.models.network import network_class
-from fxpils.models.nodal import Pointwise
-from fxpils.models.transformer import PatchTransformer
+from fxpils.networks.fno import FNO, FourierLayer, FourierTransform
+from fxpils.networks.gaot import GAOT, Neighbours, NeighbourSum, PatchTransformer
+from fxpils.networks.network import network_class
+from fxpils.networks.nodal import Pointwise
 from fxpils.problems.paper import NETWORKS
 from fxpils.problems.poisson import poisson
 from fxpils.problems.stokes import stokes
@@ -129,7 +127,7 @@ def test_the_fno_gives_the_same_in_chunks(monkeypatch):
     torch.manual_seed(0)
     network, inputs = FNO(square(13)), {"f": torch.randn(5, 13**2)}
     whole = network(inputs)
-    monkeypatch.setattr("fxpils.models.fno.VALUES_AT_ONCE", 2 * 13**2 * 16)
+    monkeypatch.setattr("fxpils.networks.fno.VALUES_AT_ONCE", 2 * 13**2 * 16)
     torch.testing.assert_close(network(inputs), whole)
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import fxpils as fx
 from fxpils import memory
-from fxpils.models import operator as module
+from fxpils import operator as module
 
 FORMULAS = {
     "g": lambda x: np.sin(3 * x[0]) - x[1],

@@ -14,13 +14,14 @@ from dolfinx import fem, mesh
 from dolfinx.cpp.io import perm_vtk
 from mpi4py import MPI
 
-from fxpils.discrete.fields import Layout, Nodes, Part
+from fxpils.core.cells import Nodes
+from fxpils.core.spaces import Layout, Part
 from fxpils.errors import InputError
-from fxpils.fem.spaces import layout_of, mesh_nodes
-from fxpils.output.pictures import plot_comparison, plot_curves
-from fxpils.output.raster import Raster
-from fxpils.output.refinement import Refinement
-from fxpils.output.xdmf import write_xdmf
+from fxpils.files.pictures import plot_comparison, plot_curves
+from fxpils.files.raster import Raster
+from fxpils.files.subdivision import Refinement
+from fxpils.files.xdmf import write_xdmf
+from fxpils.forms.spaces import layout_of, mesh_nodes
 
 CELLS = ["interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"]
 
@@ -216,7 +217,7 @@ def test_other_files_and_earlier_results_are_safe(tmp_path, monkeypatch):
     for name, message in ("b.xdmf", "other data"), ("a.h5", "End it"), ("a:b.xdmf", "colons"):
         with pytest.raises(InputError, match=message):
             write_xdmf(tmp_path / name, nodes, fields)
-    monkeypatch.setattr("fxpils.output.xdmf._attribute", lambda *_: 1 / 0)
+    monkeypatch.setattr("fxpils.files.xdmf._attribute", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         write_xdmf(tmp_path / "a.xdmf", nodes, fields)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

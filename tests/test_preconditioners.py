@@ -8,7 +8,7 @@ from dolfinx import fem
 from small_problems import beam, box, clamp, dense_condition, draw, flow, hessian_spectrum, scalar
 
 import fxpils as fx
-from fxpils.discrete import batches
+from fxpils.core import batches
 from fxpils.losses.selection import select_loss
 from fxpils.losses.supervised import SupervisedLoss
 

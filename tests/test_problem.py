@@ -14,7 +14,7 @@ from small_problems import stokes_blocks, taylor_hood
 from ufl import div, dot, ds, dx, grad, inner
 
 import fxpils as fx
-from fxpils.fem.spaces import values_of
+from fxpils.forms.assembly import values_of
 from fxpils.problems.stokes import stokes
 
 PREFIXES = (f"test_problem_{index}_" for index in itertools.count())

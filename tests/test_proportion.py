@@ -9,7 +9,7 @@ from operators import heat, square, surveyed
 from torch.testing import assert_close
 
 import fxpils as fx
-from fxpils.discrete.proportion import find_proportion
+from fxpils.inputs.proportion import find_proportion
 
 
 def membrane(term=lambda u, f, k: -f, edge=0.0, load=lambda f: fx.GaussianField(f, 0.4), n=6):

@@ -17,8 +17,8 @@ from mpi4py import MPI
 from ufl import div, dot, grad, inner
 
 import fxpils as fx
-from fxpils.fem.spaces import mesh_nodes
-from fxpils.preconditioners import choice
+from fxpils.forms.spaces import mesh_nodes
+from fxpils.solvers import policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
 SENSORS = np.random.default_rng(0).random((20, 2))
@@ -182,7 +182,7 @@ def test_reported_errors_follow(make, units):
 @pytest.mark.parametrize("units", EXTREMES)
 def test_iterative_solves_follow(make, units, monkeypatch):
     expected = plain(make)[0]["solution"]
-    monkeypatch.setattr(choice, "LARGEST_FACTORISATION", {2: 0})
+    monkeypatch.setattr(policy, "LARGEST_FACTORISATION", {2: 0})
     assert_same(observed(make, units)[1], {"solution": expected})
 
 

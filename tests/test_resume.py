@@ -14,8 +14,8 @@ import ufl
 from dolfinx import fem, jit
 
 import fxpils as fx
-from fxpils.fem.assembly import compile_form
 from fxpils.files.formats import CHECKPOINT
+from fxpils.forms.assembly import compile_form
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
 

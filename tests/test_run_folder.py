@@ -8,7 +8,7 @@ import tiny
 import torch
 
 import fxpils as fx
-from fxpils.output import pictures, xdmf
+from fxpils.files import pictures, xdmf
 from fxpils.training.folder import PENDING, REPORTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(barely beats|unfinished|failed)")

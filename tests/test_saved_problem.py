@@ -13,9 +13,8 @@ import torch
 
 import fxpils as fx
 from fxpils.cli.commands import run
-from fxpils.discrete.samplers import FunctionSampler
-from fxpils.files.formats import CHECKPOINT
-from fxpils.files.problem import PROBLEM
+from fxpils.files.formats import CHECKPOINT, PROBLEM
+from fxpils.inputs.given import FunctionSampler
 from fxpils.losses.selection import select_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")

@@ -12,7 +12,7 @@ from small_problems import box, clamp, flow, scalar
 
 import fxpils as fx
 from fxpils import memory
-from fxpils.models.matching import as_field
+from fxpils.core.matching import as_field
 
 
 def two_fields(order="fg", factor=1.0):

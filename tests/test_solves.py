@@ -11,10 +11,9 @@ from torch.testing import assert_close
 from ufl import div, dot, dx, grad, inner, sym
 
 import fxpils as fx
-from fxpils.discrete import batches
-from fxpils.fem import newton
-from fxpils.preconditioners import choice, factorisation, krylov
-from fxpils.preconditioners.factorisation import Factorisation
+from fxpils.core import batches
+from fxpils.solvers import factorisation, krylov, newton, policy
+from fxpils.solvers.factorisation import Factorisation
 
 
 def transport(s, sign=1):
@@ -54,7 +53,7 @@ def assert_same(first, second):
 
 @pytest.fixture
 def too_large(monkeypatch):
-    return lambda: monkeypatch.setattr(choice, "LARGEST_FACTORISATION", {2: 0})
+    return lambda: monkeypatch.setattr(policy, "LARGEST_FACTORISATION", {2: 0})
 
 
 @pytest.mark.parametrize("sign", [1, -1])

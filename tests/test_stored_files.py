@@ -16,9 +16,8 @@ from mpi4py import MPI
 
 import fxpils as fx
 from fxpils.files import version1
-from fxpils.files.formats import OPERATOR
-from fxpils.files.problem import PROBLEM
-from fxpils.models.unet import Details
+from fxpils.files.formats import OPERATOR, PROBLEM
+from fxpils.networks.unet import Details
 from tests import stored_cases
 from tests.stored_cases import CASES
 

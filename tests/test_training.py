@@ -12,10 +12,10 @@ from dolfinx import fem
 from torch import nn
 
 import fxpils as fx
-from fxpils.discrete import batches
-from fxpils.preconditioners.individual import IndividualMetric
-from fxpils.preconditioners.metric import solution_norm
+from fxpils.core import batches
 from fxpils.ranks import Ranks
+from fxpils.solvers.factorisation import IndividualMetric
+from fxpils.solvers.metric import solution_norm
 from fxpils.training.loop import Trainer
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
@@ -324,7 +324,7 @@ def test_preconditioner_cures_the_stall_on_stokes():
 
 @pytest.mark.parametrize(("dofs", "count"), [(10**9, 256), (49 * 30, 24), (49, 8)])
 def test_the_default_test_is_smaller_on_a_large_mesh(problem, monkeypatch, dofs, count):
-    monkeypatch.setattr("fxpils.discrete.problem.TESTED_DOFS", dofs)
+    monkeypatch.setattr("fxpils.core.problem.TESTED_DOFS", dofs)
     with pytest.warns(match="Training failed"):
         metrics = train(problem, steps=1, test_samples=None).metrics
     assert metrics["tested_samples"] == metrics["configuration"]["test_samples"] == count

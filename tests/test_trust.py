@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import fxpils as fx
 from benchmarks import trust
-from fxpils.fem import estimation
 from fxpils.problems.stokes import stokes
+from fxpils.solvers import estimates as module
 
 ROOT = Path(__file__).parents[1]
 SIZE = 0.12
@@ -75,12 +75,12 @@ def test_estimates_find_the_soft_modes_of_an_unusual_contrast():
 
 @pytest.mark.parametrize("name", ["stokes", "darcy"])
 def test_estimates_where_a_factorisation_is_too_large(name, monkeypatch):
-    monkeypatch.setattr(estimation, "can_factorise", lambda _: False)
+    monkeypatch.setattr(module, "can_factorise", lambda _: False)
     assert_tracks(PROBLEMS[name](), 1, 0.05)
 
 
 def test_a_sample_that_does_not_converge_is_solved_or_infinite(monkeypatch):
-    monkeypatch.setattr(estimation, "MOST_STEPS", 1)
+    monkeypatch.setattr(module, "MOST_STEPS", 1)
     assert_tracks(flow(), 1, 0.1)
     inputs = flow().sample(2, seed=0)
     prediction = nearly(flow(), inputs, 0.1)[1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fxpils.models.deeponet import DeepONet
+from fxpils.networks.deeponet import DeepONet
 
 
 def basis_derivatives(network: DeepONet, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:

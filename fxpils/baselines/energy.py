@@ -7,9 +7,9 @@ import torch
 from scipy.sparse.linalg import splu
 from torch import Tensor, nn
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.linear import SparseMap
+from fxpils.core import batches
+from fxpils.core.maps import SparseMap
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxpils.discrete.fields import nodes_of
-from fxpils.discrete.linear import Table
-from fxpils.discrete.signature import Signature
+from fxpils.core.maps import Table
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import nodes_of
 from fxpils.errors import InputError
 
 

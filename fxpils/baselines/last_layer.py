@@ -3,13 +3,13 @@
 from typing import Any
 
 from fxpils.baselines.energy import require_one_matrix
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import Stream
-from fxpils.discrete.scales import Scaling
-from fxpils.discrete.signature import Signature
+from fxpils.core.problem import Stream
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
+from fxpils.inputs.scales import Scaling
 from fxpils.losses.preconditioned import PreconditionedLoss
-from fxpils.models.network import Network
+from fxpils.networks.network import Network
 
 
 class LastLayer(Network):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fxpils.baselines.derivatives import basis_derivatives
 from fxpils.baselines.equation import Equation, Jet, input_dofs
-from fxpils.discrete.fields import Fields, nodes_of
-from fxpils.discrete.linear import Table
-from fxpils.discrete.scales import Scaling
-from fxpils.models.deeponet import DeepONet
+from fxpils.core.maps import Table
+from fxpils.core.spaces import Fields, nodes_of
+from fxpils.inputs.scales import Scaling
+from fxpils.networks.deeponet import DeepONet
 
 
 class CollocationLoss(nn.Module):

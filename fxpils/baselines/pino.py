@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fxpils.baselines.equation import Equation, Jet, input_dofs
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.grid import grid_of
-from fxpils.discrete.linear import Table
+from fxpils.core.lattice import grid_of
+from fxpils.core.maps import Table
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 
 

@@ -11,9 +11,9 @@ from fxpils.baselines.last_layer import LastLayer
 from fxpils.baselines.pi_deeponet import CollocationLoss
 from fxpils.baselines.pino import DifferenceLoss
 from fxpils.errors import InputError
-from fxpils.models.deeponet import DeepONet
-from fxpils.models.network import DEFAULT, network_class
-from fxpils.models.operator import Operator
+from fxpils.networks.deeponet import DeepONet
+from fxpils.networks.network import DEFAULT, network_class
+from fxpils.operator import Operator
 
 # Each baseline, and the network that it takes unless told otherwise.
 LOSSES = {

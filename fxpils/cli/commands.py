@@ -108,14 +108,14 @@ def inspect(
     if file.is_dir() or has_hdf5_suffix(file):
         print(_summary(file))
     else:
-        from fxpils.fem.meshes import read_mesh
+        from fxpils.meshes.read import read_mesh
 
         print(read_mesh(file, surface=surface, curve=curve, name=name).summary())
 
 
 def _summary(file: Path) -> str:
-    from fxpils.files.problem import PROBLEM
-    from fxpils.models.files import read
+    from fxpils.files.formats import PROBLEM
+    from fxpils.files.operators import read
     from fxpils.saved import load_problem
     from fxpils.training.display import describe_operator, describe_problem, table
 

@@ -9,15 +9,15 @@ import h5py
 import numpy as np
 
 from fxpils import memory
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Layout, Part, nodes_of
-from fxpils.discrete.signature import Signature
+from fxpils.core import batches
+from fxpils.core.matching import as_field, as_fields, match
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import Layout, Part, nodes_of
 from fxpils.errors import InputError, RangeError
-from fxpils.models.files import locate
-from fxpils.models.matching import as_field, as_fields, match
-from fxpils.models.operator import load
-from fxpils.output import xdmf
-from fxpils.output.hdf5 import new_hdf5
+from fxpils.files import xdmf
+from fxpils.files.container import new_hdf5
+from fxpils.files.operators import locate
+from fxpils.operator import load
 from fxpils.paths import has_hdf5_suffix, replacing, require_file
 
 Arrays = dict[str, np.ndarray]

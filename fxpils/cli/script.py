@@ -104,9 +104,9 @@ def _model(name: str | None) -> Any:
 
     A built-in network's name never means a folder, which may well be this run's own ``--out``.
     """
-    from fxpils.models.files import locate
-    from fxpils.models.network import NETWORKS
-    from fxpils.models.operator import load
+    from fxpils.files.operators import locate
+    from fxpils.networks.network import NETWORKS
+    from fxpils.operator import load
 
     if name is None or name in NETWORKS:
         return name

@@ -1,1 +1,1 @@
-"""The stored formats: their container, their schemas, and the upgrade of older versions."""
+"""The stored formats and their upgrades; XDMF and pictures."""

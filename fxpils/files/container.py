@@ -1,13 +1,9 @@
-"""Plain data in versioned HDF5 files, written atomically and read without running code.
-
-A file has the attributes ``format`` and ``version``, a JSON ``structure``, and under ``data``
-the arrays that the structure refers to, each with its checksum.
-"""
+"""HDF5 files that survive a full disk."""
 
 import json
 import zlib
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +16,13 @@ import torch
 
 from fxpils.errors import InputError
 from fxpils.paths import replacing, require_file
+
+
+@contextmanager
+def new_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Written through Python, which raises an ``OSError`` where HDF5's own driver crashes."""
+    with path.open("wb+") as stream, h5py.File(stream, "w") as file:
+        yield file
 
 
 class Record:

@@ -1,19 +1,28 @@
-"""The schemas of operators and checkpoints.
+"""The schemas of operators, checkpoints and saved problems.
 
 To rename an attribute, keep its key: ``Record(..., key="attribute")``. Any other change to a
 released schema needs a new version, and an upgrade from the last.
 """
 
-from fxpils.discrete.constraints import Constraint, Gauge
-from fxpils.discrete.fields import Layout, Nodes, Part
-from fxpils.discrete.limits import Limits
-from fxpils.discrete.linear import SparseMap, Table
-from fxpils.discrete.physics import Physics
-from fxpils.discrete.proportion import Proportion
-from fxpils.discrete.scales import Scale
-from fxpils.discrete.signature import Signature
+from fxpils.core.cells import Nodes
+from fxpils.core.constraints import Constraint, Gauge, Gauged
+from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
+from fxpils.core.problem import DiscreteProblem, References, RowSampler
+from fxpils.core.program import PointMap, Program
+from fxpils.core.residual import BatchedForm, MatrixTerm, QuadratureTerm, ScaledTerm, SparseTerm
+from fxpils.core.signature import Physics, Signature
+from fxpils.core.spaces import Layout, Part
 from fxpils.files import version1
 from fxpils.files.container import Format, Record
+from fxpils.inputs.fields import GaussianSampler, SineSampler
+from fxpils.inputs.limits import Limits
+from fxpils.inputs.proportion import Proportion
+from fxpils.inputs.scales import Scale
+from fxpils.inputs.survey import Modes, Responses
+from fxpils.inputs.uniform import UniformSampler
+from fxpils.solvers.adaptation import Anchors, Rescaling
+from fxpils.solvers.cycles import Cycle, Direct, Level
+from fxpils.solvers.metric import Energy, Metric
 
 SCALE = Record("scale", Scale, "offset scale logarithmic low high")
 OPERATOR_STATE = (
@@ -54,3 +63,52 @@ from an upgraded file); and the ``state``: ``weights``, the optimiser's
 ``refreshes`` to come, where the loss was ``linearized at``, the ``losses``, ``seconds`` and
 ``skipped samples`` so far, the keys of the values ``drawn`` from users' functions, the checksums
 of the rows ``held out`` (null if not known), and a test's ``failure`` with its step."""
+
+SAMPLERS = (
+    Record("gaussian", GaussianSampler, "factors components to_dofs offset scale uniform log"),
+    Record("sine series", SineSampler, "weights points dofs offset"),
+    Record("uniform", UniformSampler, "low high index log fixed"),
+    Record("rows", RowSampler, "rows"),
+)
+_INTEGRAL = "names program derivatives supports size"
+FORMS = (
+    Record("form", BatchedForm, "vector terms"),
+    Record("linear term", MatrixTerm, "name map"),
+    Record("scaled form", ScaledTerm, "factor form"),
+    Record("integral by entities", QuadratureTerm, f"{_INTEGRAL} entities rows"),
+    Record("integral by matrices", SparseTerm, f"{_INTEGRAL} maps"),
+    Record("operations", Program, "inputs constants operations operands"),
+    Record("values at points", PointMap, "map entities"),
+)
+PRECONDITIONERS = (
+    Record(
+        "measure",
+        Metric,
+        "preconditioners error_norm description contraction anchors rescaling energy",
+    ),
+    Record("potential", Energy, "rows diagonal"),
+    Record("typical inputs", Anchors, "probes logarithmic centres"),
+    Record("diagonal model", Rescaling, "terms logarithmic"),
+    Record("v-cycle", Cycle, "levels coarse"),
+    Record("multigrid level", Level, "matrix inverse_diagonal coefficients prolongation"),
+    Record("inverse", Direct, "matrix"),
+    Record("blocks", BlockDiagonal, "blocks"),
+    Record("product", Chain, "maps"),
+    Record("diagonal", Diagonal, "entries"),
+    Record("inverse with a null space", Gauged, "inverse gauge amplifies"),
+)
+PROBLEM = Format(
+    "fxpils problem",
+    2,
+    (
+        Record("problem", DiscreteProblem, "signature forms samplers horizon"),
+        Record("states taken", Responses, "inputs states solves modes has_few_numbers"),
+        Record("modes", Modes, "shapes mean size reach missed remainder"),
+        Record("test batch", References, "inputs states failures"),
+        *(*FIELDS, *SAMPLERS, *FORMS, *PRECONDITIONERS),
+    ),
+    {1: version1.problem},
+)
+"""The ``problem``, its ``scales``, its ``responses`` and what it has ``held_fixed``; the
+``preconditioner``, ``norm`` and ``schur_weight`` that its ``metric`` was built with, and where
+that was ``linearised_at``; the solved ``tests`` and the number of ``test_samples``."""

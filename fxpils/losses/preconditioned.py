@@ -7,11 +7,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import SCHUR_WEIGHT, BaseProblem
+from fxpils.core import batches
+from fxpils.core.problem import SCHUR_WEIGHT, BaseProblem
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
-from fxpils.preconditioners.design import Design, Norm
+from fxpils.solvers.metric import Design, Norm
 
 COMPARED = 32
 STALE = 0.1  # A relative change in the Jacobian's action, for a quarter of the samples.
@@ -107,7 +107,7 @@ class PreconditionedLoss(nn.Module):
         """The condition number of this loss and of plain least squares, at a typical input."""
         system = self.problem.linearize(*self._typical)
 
-        from fxpils.preconditioners.conditioning import condition_number  # Loads PETSc.
+        from fxpils.solvers.conditioning import condition_number  # Loads PETSc.
 
         return {
             "preconditioned": condition_number(system, *self.metric.maps(self._typical[1])),

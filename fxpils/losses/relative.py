@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields, dof_volumes
-from fxpils.discrete.linear import LinearMap, Table
-from fxpils.discrete.scales import levels
+from fxpils.core import batches
+from fxpils.core.maps import LinearMap, Table
+from fxpils.core.spaces import Fields, dof_volumes
+from fxpils.inputs.scales import levels
 from fxpils.losses.preconditioned import PreconditionedLoss
-from fxpils.preconditioners.metric import FLAT, half_square, solution_norm
+from fxpils.solvers.metric import FLAT, half_square, solution_norm
 
 SMALLEST = 0.1  # A quantile of the samples' sizes.
 LARGEST = 4.0  # A multiple of the largest one's square.

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from fxpils.discrete.problem import BaseProblem
+from fxpils.core.problem import BaseProblem
 from fxpils.errors import InputError
 from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.losses.relative import RelativeLoss
 from fxpils.losses.supervised import SupervisedLoss
-from fxpils.preconditioners.design import Norm
+from fxpils.solvers.metric import Norm
 
 NORMS: dict[str, Norm] = {
     "auto": "auto",

@@ -5,10 +5,10 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import BaseProblem
-from fxpils.preconditioners.metric import half_square, solution_norm
+from fxpils.core import batches
+from fxpils.core.problem import BaseProblem
+from fxpils.core.spaces import Fields
+from fxpils.solvers.metric import half_square, solution_norm
 
 LABEL_BYTES = 500_000_000
 ENTRY_BYTES = 1000  # What Python and torch spend on a label besides its values.

@@ -1,6 +1,6 @@
 """Checkpoints, and the check that one belongs to the run that resumes it.
 
-``files.formats.CHECKPOINT`` lists a checkpoint's keys.
+``operators.formats.CHECKPOINT`` lists a checkpoint's keys.
 """
 
 import warnings
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fxpils.errors import InputError
+from fxpils.files import operators
 from fxpils.files.formats import CHECKPOINT
-from fxpils.models import files
-from fxpils.models.operator import Operator
+from fxpils.operator import Operator
 from fxpils.ranks import Ranks
 from fxpils.training.fingerprint import Run, changed_facts, changed_probes, setting_facts
 from fxpils.training.loop import Trainer
@@ -98,7 +98,7 @@ class Checkpoints:
 
     def _operator_beside(self) -> dict[str, Any]:
         try:
-            return files.read(self._path.parent)
+            return operators.read(self._path.parent)
         except InputError:  # The run was killed before it saved one.
             return {}
 

@@ -8,10 +8,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from fxpils.discrete.fields import Layout
-from fxpils.discrete.problem import BaseProblem
-from fxpils.discrete.signature import Signature
-from fxpils.models.network import signature_of
+from fxpils.core.problem import BaseProblem
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import Layout
+from fxpils.networks.network import signature_of
 from fxpils.saved import SavedProblem
 
 LINES = 10

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.scales import Scale, levels, relative, relative_gradients, squared_units
-from fxpils.models.operator import Operator
+from fxpils.core import batches
+from fxpils.core.spaces import Fields
+from fxpils.inputs.scales import Scale, levels, relative, relative_gradients, squared_units
+from fxpils.operator import Operator
 from fxpils.ranks import Ranks
 
 # An error above this fraction of the variation between samples is no better than a mean field.

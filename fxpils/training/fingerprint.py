@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import BaseProblem, DiscreteProblem, Stream
-from fxpils.discrete.samplers import RowSampler
-from fxpils.discrete.scales import Scale, Scaling
+from fxpils.core import batches
+from fxpils.core.problem import BaseProblem, DiscreteProblem, RowSampler, Stream
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
+from fxpils.inputs.scales import Scale, Scaling
 from fxpils.losses.preconditioned import PreconditionedLoss
-from fxpils.models.network import Network
+from fxpils.networks.network import Network
 from fxpils.ranks import Ranks
 from fxpils.saved import SavedProblem
-from fxpils.training.calibration import device_of
 from fxpils.training.settings import Settings
+from fxpils.training.start import device_of
 
 Facts = dict[str, Any]
 """Plain values, by the words that a message calls them."""

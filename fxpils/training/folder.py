@@ -12,10 +12,10 @@ from typing import Any
 import filelock
 import numpy as np
 
-from fxpils.discrete.fields import Fields
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
-from fxpils.models.files import FILE_NAME
-from fxpils.models.operator import Operator
+from fxpils.files.operators import FILE_NAME
+from fxpils.operator import Operator
 from fxpils.paths import replacing
 
 CHECKPOINT, LOCK, PENDING = "checkpoint.h5", ".lock", "pending"
@@ -122,7 +122,7 @@ class RunFolder:
 
     def save_curve(self, losses: list[float]) -> None:
         with _dispensable(picture := self._target / "training.png"):
-            from fxpils.output.pictures import plot_curves  # Matplotlib is slow to import.
+            from fxpils.files.pictures import plot_curves  # Matplotlib is slow to import.
 
             values = np.array(losses)
             taken = np.flatnonzero(np.isfinite(values))
@@ -132,13 +132,13 @@ class RunFolder:
 
     def save_example(self, operator: Operator, example: tuple[Fields, Fields, Fields]) -> None:
         """The first test sample as a picture, and in XDMF a batch of them or its roll-out."""
-        from fxpils.output.xdmf import write_xdmf
+        from fxpils.files.xdmf import write_xdmf
 
         signature = operator.signature
         inputs, predictions, references = example
         last = [{n: v[0, -1].numpy() for n, v in f.items()} for f in (predictions, references)]
         with _dispensable(picture := self._target / "prediction.png"):
-            from fxpils.output.pictures import plot_comparison
+            from fxpils.files.pictures import plot_comparison
 
             plot_comparison(picture, signature.mesh, signature.unknowns, *last)
 
@@ -156,7 +156,7 @@ class RunFolder:
         if by_step := operator.metrics.get("error_by_step"):
             curves: Any = {name: (range(1, len(e) + 1), e) for name, e in by_step.items()}
             with _dispensable(picture := self._target / "rollout.png"):
-                from fxpils.output.pictures import plot_curves
+                from fxpils.files.pictures import plot_curves
 
                 plot_curves(picture, curves, "time step", "mean relative error")
 

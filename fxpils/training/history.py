@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fxpils.discrete.problem import DiscreteProblem
-from fxpils.discrete.samplers import FunctionSampler, RowSampler
+from fxpils.core.problem import DiscreteProblem, RowSampler
+from fxpils.inputs.given import FunctionSampler
 
 
 @dataclass

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import BaseProblem, Stream
+from fxpils.core import batches
+from fxpils.core.problem import BaseProblem, Stream
+from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, SolveError
+from fxpils.files.operators import weights_of
 from fxpils.losses.preconditioned import PreconditionedLoss
-from fxpils.models.files import weights_of
-from fxpils.models.operator import Operator
+from fxpils.operator import Operator
 from fxpils.ranks import Ranks
-from fxpils.training.calibration import calibrate
 from fxpils.training.history import History
 from fxpils.training.machine import seed_torch
 from fxpils.training.parallel import SharedOptimizer, on_cpu
@@ -26,6 +25,7 @@ from fxpils.training.recipe import WARM_UP_STEPS, Recipe
 from fxpils.training.recovery import Recovery, divergence
 from fxpils.training.samples import Samples
 from fxpils.training.settings import Settings
+from fxpils.training.start import calibrate
 
 # At these fractions of the budget, a Jacobian that depends on the state is renewed if it is stale.
 REFRESHES = (0.02, 0.04, 0.07, 0.1, 0.14, 0.18, 0.23, 0.3, 0.4, 0.5, 0.6)

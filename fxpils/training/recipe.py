@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fxpils.discrete.problem import BaseProblem
+from fxpils.core.problem import BaseProblem
 from fxpils.errors import InputError
 from fxpils.losses.relative import RelativeLoss
-from fxpils.models.network import Network
+from fxpils.networks.network import Network
 from fxpils.training.settings import DEFAULT_STEPS, ROLL_OUT_STEPS, Settings
 from fxpils.training.soap import Soap
 

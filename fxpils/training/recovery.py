@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fxpils.errors import TrainingError
-from fxpils.models.files import weights_of
+from fxpils.files.operators import weights_of
 from fxpils.training.parallel import SharedOptimizer
 
 INTERVAL = 50

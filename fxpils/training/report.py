@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import batches_of_test
-from fxpils.discrete.samplers import row_keys
-from fxpils.models.network import Network
+from fxpils.core.problem import batches_of_test, row_keys
+from fxpils.core.spaces import Fields
+from fxpils.networks.network import Network
 from fxpils.training.diagnosis import explain_failure
 from fxpils.training.display import Display
 from fxpils.training.evaluation import Case, evaluate

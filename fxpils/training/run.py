@@ -14,11 +14,10 @@ import torch
 from torch import nn
 
 from fxpils import memory
-from fxpils.discrete.problem import TEST_BATCH, BaseProblem
+from fxpils.core.problem import TEST_BATCH, BaseProblem
 from fxpils.errors import Error, InputError, TrainingError
 from fxpils.losses.selection import select_loss
-from fxpils.models.creation import operator_to_train
-from fxpils.models.operator import Operator
+from fxpils.operator import Operator
 from fxpils.ranks import Ranks, world
 from fxpils.training.checkpoint import Checkpoints, network_sizes
 from fxpils.training.display import (
@@ -37,11 +36,16 @@ from fxpils.training.fingerprint import (
 )
 from fxpils.training.folder import RunFolder, claimed
 from fxpils.training.loop import Trainer
-from fxpils.training.machine import select_device, sharing_cores, tuned_for_steps
-from fxpils.training.memory import check_training_memory
+from fxpils.training.machine import (
+    check_training_memory,
+    select_device,
+    sharing_cores,
+    tuned_for_steps,
+)
 from fxpils.training.recipe import default_steps
 from fxpils.training.report import choices, measure_errors, training_metrics, with_verdict
 from fxpils.training.settings import Settings
+from fxpils.training.start import operator_to_train
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals, keeping
 
 T = TypeVar("T")

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from fxpils import memory
-from fxpils.discrete import batches
-from fxpils.discrete.fields import Fields
-from fxpils.discrete.problem import DiscreteProblem, Stream
-from fxpils.discrete.samplers import FunctionSampler, RowSampler, RowSelection, Sampler, row_keys
-from fxpils.discrete.scales import Scale, Scaling
+from fxpils.core import batches
+from fxpils.core.problem import DiscreteProblem, RowSampler, RowSelection, Sampler, Stream, row_keys
+from fxpils.core.spaces import Fields
+from fxpils.inputs.given import FunctionSampler
+from fxpils.inputs.scales import Scale, Scaling
 from fxpils.ranks import Ranks
 from fxpils.training.settings import Settings
 

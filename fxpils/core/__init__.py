@@ -1,0 +1,1 @@
+"""Plain data on tensors: spaces, constraints, linear maps, the residual, and protocols."""

@@ -1,0 +1,153 @@
+"""Nodes on a mesh's cells, and the map from the reference cell: its integrals and its inverse."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.polynomial import legendre
+from scipy.spatial import KDTree
+from scipy.special import roots_sh_jacobi
+
+POINTS_AT_ONCE = 500_000
+CANDIDATE_CELLS = 12
+
+
+@dataclass(eq=False)
+class Nodes:
+    """The nodes of a scalar Lagrange space, continuous or not, or of a mesh's geometry.
+
+    Attributes:
+        points: Coordinates, ``(nodes, gdim)``.
+        cells: The nodes of each cell in Basix's order, ``(cells, nodes per cell)``.
+        reference: Where those nodes lie in the reference cell, ``(nodes per cell, tdim)``.
+        cell_type: ``interval``, ``triangle``, ``quadrilateral``, ``tetrahedron`` or ``hexahedron``.
+        degree: The element's degree.
+    """
+
+    points: np.ndarray
+    cells: np.ndarray
+    reference: np.ndarray
+    cell_type: str
+    degree: int
+
+    @property
+    def tdim(self) -> int:
+        return self.reference.shape[1]
+
+    @property
+    def is_simplex(self) -> bool:
+        return self.cell_type in ("interval", "triangle", "tetrahedron")
+
+    def basis(self, reference: np.ndarray) -> np.ndarray:
+        """The element's basis functions at points of the reference cell, ``(points, nodes)``."""
+        return self._derivative(reference, None)
+
+    def slopes(self, reference: np.ndarray) -> np.ndarray:
+        """Their derivatives along each of that cell's axes, ``(tdim, points, nodes)``."""
+        return np.stack([self._derivative(reference, axis) for axis in range(self.tdim)])
+
+    def _derivative(self, reference: np.ndarray, axis: int | None) -> np.ndarray:
+        powers = np.indices((self.degree + 1,) * self.tdim).reshape(self.tdim, -1).T
+        if self.is_simplex:
+            powers = powers[powers.sum(axis=1) <= self.degree]
+
+        def polynomials(points: np.ndarray, axis: int | None) -> np.ndarray:
+            values = legendre.legvander(2 * points - 1, self.degree)
+            if axis is not None:
+                derivative = legendre.legder(np.eye(self.degree + 1), scl=2)
+                values[:, axis] = values[:, axis, : len(derivative)] @ derivative
+            return values[:, np.arange(self.tdim), powers].prod(axis=2)
+
+        return np.linalg.solve(
+            polynomials(self.reference, None).T, polynomials(reference, axis).T
+        ).T
+
+    def interpolation(self, target: "Nodes") -> sp.csr_array:
+        """The matrix from values at these nodes to values at other nodes on the same mesh."""
+        _, first = np.unique(target.cells, return_index=True)
+        cell, local = np.divmod(first, target.cells.shape[1])
+        weights = self.basis(target.reference).round(12)[local]
+        starts = np.arange(len(first) + 1) * weights.shape[1]
+        shape = (len(target.points), len(self.points))
+        matrix = sp.csr_array((weights.ravel(), self.cells[cell].ravel(), starts), shape)
+        matrix.eliminate_zeros()
+        return matrix
+
+
+def gauss_rule(mesh: Nodes, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """A product rule on the reference cell, collapsed onto it if that is a simplex."""
+    points, weights = np.zeros((1, 0)), np.ones(1)
+    for axis in range(mesh.tdim):
+        x, w = roots_sh_jacobi(order, 1 + axis * mesh.is_simplex, 1)
+        shrunk = points * (1 - x[:, None, None] * mesh.is_simplex)
+        new = np.broadcast_to(x[:, None, None], (order, len(points), 1))
+        points = np.concatenate([shrunk, new], axis=2).reshape(-1, axis + 1)
+        weights = np.outer(w, weights).ravel()
+    return points, weights
+
+
+def metrics(
+    mesh: Nodes, cells: np.ndarray, reference: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some of the cells at a time, with the metric tensor at each of the ``reference`` points."""
+    slopes = mesh.slopes(reference)
+    for some in np.array_split(cells, 1 + len(cells) * len(reference) // POINTS_AT_ONCE):
+        corners = mesh.points[mesh.cells[some]]
+        tangents = np.einsum("tqn,cng->cqtg", slopes, corners - corners[:, :1], optimize=True)
+        yield some, tangents @ tangents.swapaxes(2, 3)
+
+
+def laplacian(mesh: Nodes, nodes: Nodes) -> sp.csr_array:
+    """The matrix of ∫ ∇u·∇v, cell by cell."""
+    reference, weights = gauss_rule(mesh, nodes.degree + (not mesh.is_simplex))
+    slopes = nodes.slopes(reference)
+    products = np.einsum("q,sqi,tqj->qstij", weights, slopes, slopes)
+    is_affine = mesh.is_simplex and mesh.degree == 1
+    if is_affine:
+        reference, products = reference[:1], products.sum(axis=0, keepdims=True)
+    count, size = nodes.cells.shape[1], len(nodes.points)
+    total = sp.csr_array((size, size))
+    for cells, metric in metrics(mesh, np.arange(len(mesh.cells)), reference):
+        factors = np.linalg.inv(metric) * np.sqrt(np.linalg.det(metric))[..., None, None]
+        local = factors.reshape(len(cells), -1) @ products.reshape(-1, count**2)
+        rows, columns = nodes.cells[cells].repeat(count, axis=1), np.tile(nodes.cells[cells], count)
+        total += sp.csr_array((local.ravel(), (rows.ravel(), columns.ravel())), (size, size))
+    return total
+
+
+def transfer(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
+    """The matrix from values at ``nodes`` to those at the nodes of another mesh of the domain.
+
+    A node outside the mesh, as on a curved boundary, takes the polynomial of the nearest cell.
+    """
+    # A step towards one of its own cells puts a node on its own side of a slit.
+    centres = np.empty_like(target.points)
+    centres[target.cells] = target.points[target.cells].mean(axis=1, keepdims=True)
+    inside = target.points + 1e-3 * (centres - target.points)
+    count = min(CANDIDATE_CELLS, len(mesh.cells))
+    tree = KDTree(mesh.points[mesh.cells].mean(axis=1))
+    cells, best = np.zeros(len(inside), np.int64), np.full(len(inside), np.inf)
+    for candidates in tree.query(inside, range(1, count + 1))[1].T:
+        lost = np.flatnonzero(best > 1e-9)
+        x = _pull_back(mesh, candidates[lost], inside[lost])
+        beyond = x.sum(axis=1) if mesh.is_simplex else x.max(axis=1)
+        distance = np.maximum(-x.min(axis=1), beyond - 1)
+        nearer = distance < best[lost]
+        cells[lost[nearer]], best[lost[nearer]] = candidates[lost[nearer]], distance[nearer]
+    weights = nodes.basis(_pull_back(mesh, cells, target.points))
+    starts = np.arange(len(cells) + 1) * weights.shape[1]
+    shape = (len(cells), len(nodes.points))
+    return sp.csr_array((weights.ravel(), nodes.cells[cells].ravel(), starts), shape)
+
+
+def _pull_back(mesh: Nodes, cells: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Each point's reference coordinates in its cell, by Gauss–Newton steps."""
+    corners = mesh.points[mesh.cells[cells]] - points[:, None]
+    x = np.tile(mesh.reference.mean(axis=0), (len(cells), 1))
+    for _ in range(1 if mesh.is_simplex and mesh.degree == 1 else 5):
+        tangents = np.einsum("tcn,cng->ctg", mesh.slopes(x), corners)
+        missed = np.einsum("cn,cng,ctg->ct", mesh.basis(x), corners, tangents, optimize=True)
+        step = np.linalg.solve(tangents @ tangents.swapaxes(1, 2), missed[..., None])
+        x = np.clip(x - step[..., 0], -1, 2)
+    return x

@@ -1,0 +1,89 @@
+"""Dirichlet values and gauges, imposed exactly on a batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from fxpils.core.maps import LinearMap, SparseMap, Table, TwoWayMap, as_columns
+from fxpils.core.spaces import Fields
+
+
+@dataclass(eq=False)
+class Gauge:
+    """The constants that a problem leaves undetermined, each on one connected piece of the mesh.
+
+    Attributes:
+        modes: ``(dofs, constants)``, one on the piece and zero elsewhere.
+        means: ``(constants, dofs)``, the mean of a field over the piece.
+    """
+
+    modes: SparseMap
+    means: SparseMap
+
+    def remove(self, values: Tensor) -> Tensor:
+        return values - self.modes(self.means(values))
+
+
+@dataclass(eq=False)
+class Constraint:
+    """What is prescribed for one unknown.
+
+    Attributes:
+        fixed: The Dirichlet dofs.
+        values: Their values where no input gives them, zero on all other dofs.
+        sources: For each input that is Dirichlet data, the map from it to the unknown's dofs.
+        gauge: The null space, if there is one.
+    """
+
+    fixed: np.ndarray
+    values: Table
+    sources: dict[str, SparseMap]
+    gauge: Gauge | None = None
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """Which dofs have no Dirichlet value."""
+        mask = np.ones(len(self.values.values), bool)
+        mask[self.fixed] = False
+        return mask
+
+    @cached_property
+    def _given(self) -> tuple[Table, Table]:
+        dofs = np.flatnonzero(~self.free)
+        return Table(dofs), Table(self.values.values[dofs])
+
+    def zero(self, values: Tensor) -> Tensor:
+        """``values`` with zero on the Dirichlet dofs."""
+        return values.index_fill(1, self._given[0].like(values), 0)
+
+    def impose(self, values: Tensor, inputs: Fields) -> Tensor:
+        """``values`` with the Dirichlet dofs overwritten."""
+        if not len(self.fixed):
+            return values
+        dofs, given = (table.like(values) for table in self._given)
+        values = self.zero(values).index_add_(1, dofs, given.expand(values.shape[0], -1))
+        for name, source in self.sources.items():
+            values = values + source(inputs[name])
+        return values
+
+
+@dataclass(eq=False)
+class Gauged(TwoWayMap):
+    """An inverse of a singular matrix: it ignores what no solution explains, and has zero mean.
+
+    Attributes:
+        amplifies: Whether ``inverse`` may blow up the null space, and float32's rounding with it.
+    """
+
+    inverse: LinearMap
+    gauge: Gauge
+    amplifies: bool = True
+
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
+        modes, means = self.gauge.modes, self.gauge.means
+        residual = as_columns(x.double() if self.amplifies else x).T
+        compatible = means.subtract_from(residual, modes.apply_transpose(residual), transpose=True)
+        y = as_columns(self.inverse.multiply(compatible, transpose)).T
+        return modes.subtract_from(y, means.apply(y), transpose=False).to(x.dtype)

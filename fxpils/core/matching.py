@@ -1,0 +1,152 @@
+"""Inputs as users have them, brought into a layout's order."""
+
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from fxpils.core import batches
+from fxpils.core.cells import Nodes
+from fxpils.core.spaces import Fields, Layout, Part
+from fxpils.errors import InputError
+
+# Relative to the distance to the next node. Coordinates that went through float32 pass.
+_TOLERANCE = 1e-2
+
+
+def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout], wide: bool = False) -> Fields:
+    """Finite ``(batch, dofs)`` tensors of one batch size and dtype: float64 if ``wide``."""
+    batches.check_names(given, layouts, "input")
+    fields = {name: as_field(given[name], layout, name) for name, layout in layouts.items()}
+    fields = batches.convert(fields, torch.float64) if wide else fields
+    # As in torch, a plain number does not widen the tensors that it comes with.
+    arrays = [fields[n] for n, value in given.items() if isinstance(value, Tensor | np.ndarray)]
+    for name, value in given.items():
+        if arrays and isinstance(value, int | float):
+            fields[name] = fields[name].to(arrays[0])
+    fields = batches.aligned(batches.checked(fields, layouts, "input"))
+    batches.check_finite(fields)
+    return fields
+
+
+def as_field(value: Any, layout: Layout, name: str) -> Tensor:
+    if isinstance(value, list | tuple) and not all(isinstance(v, Real) for v in value):
+        if all(isinstance(v, Real) or getattr(v, "ndim", None) == 0 for v in value):
+            # Scalar tensors mean what plain numbers in their place would.
+            value = torch.stack([batches.as_tensor(v, name) for v in value])
+        else:
+            samples = ({name: as_field(sample, layout, name)} for sample in value)
+            return torch.cat([batches.checked(s, {name: layout}, "input")[name] for s in samples])
+    if hasattr(value, "function_space"):
+        value = _from_function(value, layout, name)
+    elif hasattr(value, "ufl_shape") and hasattr(value, "value"):
+        value = np.ravel(value.value)
+    elif hasattr(value, "ufl_shape"):
+        raise InputError(f"'{name}' is a UFL expression. Interpolate it into a Function first.")
+    elif callable(value):
+        value = _from_formula(value, layout, name)
+    values = batches.as_tensor(value, name)
+    if values.ndim == 0:
+        return values.expand(1, layout.size)
+    if values.ndim == 1 and layout.size == 1:
+        return values[:, None]
+    if values.ndim == 1 and len(values) == sum(part.components for part in layout.parts):
+        component = np.empty(layout.size, int)
+        for i, dofs in enumerate(dofs for part in layout.parts for dofs in part.dofs.T):
+            component[dofs] = i
+        return values[None, component]
+    return values[None] if values.ndim == 1 else values
+
+
+def _from_formula(formula: Any, layout: Layout, name: str) -> np.ndarray:
+    """As in ``Function.interpolate``: from ``x`` of shape (3, points) to (components, points)."""
+    field, first = np.zeros(layout.size), 0
+    components = sum(part.components for part in layout.parts)
+    for part in layout.parts:
+        points = _nodes(part, name).points
+        x = np.pad(points, ((0, 0), (0, 3 - points.shape[1]))).T
+        values = batches.as_tensor(formula(x), name).numpy(force=True)
+        if values.ndim == 0:
+            values = np.full((components, len(points)), values)
+        if values.size != components * len(points) or values.shape[-1] != len(points):
+            raise InputError(
+                f"The function for '{name}' returns shape {values.shape} for x of shape "
+                f"{x.shape}; it should return {(components, len(points))}."
+            )
+        field[part.dofs] = values.reshape(components, -1)[first : first + part.components].T
+        first += part.components
+    return field
+
+
+def _from_function(function: Any, layout: Layout, name: str) -> np.ndarray:
+    """A DOLFINx ``Function``, whose mesh may be numbered differently."""
+    pieces, field = list(_leaves(function)), np.zeros(layout.size)
+    found = [piece.function_space.dofmap.bs for piece in pieces]
+    if found != [part.components for part in layout.parts]:
+        raise InputError(
+            f"The Function for '{name}' has {found} components, not "
+            f"{[part.components for part in layout.parts]}. Use the space it had in training."
+        )
+    for piece, part in zip(pieces, layout.parts, strict=True):
+        space = piece.function_space
+        order = match(part, space.tabulate_dof_coordinates(), name, space.dofmap.list)
+        field[part.dofs] = batches.as_tensor(piece.x.array, name).view(-1, part.components)[order]
+    return field
+
+
+def _leaves(function: Any) -> Iterator[Any]:
+    space = function.function_space
+    if space.ufl_element().is_mixed:
+        for index in range(space.num_sub_spaces):
+            yield from _leaves(function.sub(index))
+    else:
+        yield function.collapse() if len(space.component()) else function
+
+
+def _nodes(part: Part, name: str) -> Nodes:
+    if part.nodes is None:
+        raise InputError(f"'{name}' is a Constant, which has no positions. Pass its value.")
+    return part.nodes
+
+
+def match(part: Part, points: np.ndarray, name: str, cells: np.ndarray | None = None) -> np.ndarray:
+    """For each of the part's nodes, the index of the one in ``points`` at the same position.
+
+    Nodes that coincide (a discontinuous element, the sides of a slit) are told apart by the
+    ``cells`` that they belong to. Without cells they have to be in the stored order.
+    """
+    nodes = _nodes(part, name)
+    if points.ndim != 2 or points.shape[1] > 3 or points.dtype.kind not in "fiu":
+        raise InputError(f"The coordinates of '{name}' should be numbers of shape (nodes, 1 to 3).")
+    own, given = (np.pad(p, ((0, 0), (0, 3 - p.shape[1]))) for p in (nodes.points, points))
+    if given.shape == own.shape and np.isfinite(given).all():
+        if cells is not None:
+            own, given = _nudged(own, nodes.cells), _nudged(given, cells)
+        elif np.array_equal(own, given):
+            return np.arange(len(own))
+        distances, order = KDTree(given).query(own)
+        gaps = KDTree(own).query(own, k=2)[0][:, 1]
+        if (gaps <= 16 * np.spacing(np.abs(own).max())).any():  # They differ by rounding at most.
+            raise InputError(
+                f"Several nodes of '{name}' share a position, so coordinates do not identify "
+                "them. Give its values in the stored order, without coordinates."
+            )
+        if (distances <= _TOLERANCE * gaps).all():
+            return order
+    raise InputError(
+        f"'{name}' is given at {len(given)} nodes that are not the operator's {len(own)}. "
+        "Interpolate it to the training mesh and space, or move the operator to its mesh with "
+        "operator.on(problem)."
+    )
+
+
+def _nudged(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Each point moved a third of the way towards the mean centre of its cells."""
+    totals = np.zeros_like(points)
+    np.add.at(totals, cells, points[cells].mean(axis=1, keepdims=True))
+    counts = np.bincount(cells.ravel(), minlength=len(points)).clip(min=1)
+    return (2 * points + totals / counts[:, None]) / 3

@@ -1,0 +1,139 @@
+"""Whether two meshes carry the same problem, as far as the coarser one can tell."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from fxpils.core.cells import Nodes
+from fxpils.core.signature import Physics, Signature
+from fxpils.core.spaces import nodes_of
+
+# In the sizes of a facet. A sixth of a circle strays 0.13 from its chord.
+BOUNDARY_GAP = 0.2
+REGION_GAP = 0.75
+ROUNDING = 1e-6
+
+
+def differences(old: Signature, new: Signature) -> Iterator[str]:
+    """Each way in which the problems differ, in words. Their fields must have the same parts."""
+    if not _is_same_domain(old.mesh, new.mesh):
+        yield "the domain has another shape, size or position"
+        return
+    if old.feedback != new.feedback:
+        yield f"the feedback is {new.feedback}, not {old.feedback}"
+    for name in old.unknowns:
+        if not _is_same_dirichlet(name, old, new):
+            yield f"'{name}' has other Dirichlet conditions"
+    if old.physics and new.physics:  # Files of version 1 have none.
+        yield from _other_physics(old.physics, new.physics, old.mesh.tdim)
+        for tag in old.physics.regions.keys() & new.physics.regions.keys():
+            places = [
+                s.mesh.points[p.regions[tag]] for s, p in ((old, old.physics), (new, new.physics))
+            ]
+            if not _is_same_region(places, old.mesh, new.mesh):
+                yield f"{tag} covers another region"
+
+
+def _other_physics(old: Physics, new: Physics, dimension: int) -> Iterator[str]:
+    if any(new.form.get(version, digest) != digest for version, digest in old.form.items()):
+        yield "the form, or a number in it, is another"
+        return
+    for was, now in zip(old.constants, new.constants, strict=False):
+        if was.shape != now.shape or not np.allclose(now, was, rtol=ROUNDING, atol=0):
+            yield f"a fixed Constant is {now.tolist()}, not {was.tolist()}"
+    for pair in zip(old.functions, new.functions, strict=False):
+        if not _is_same_field(dimension, *pair):
+            yield "a fixed Function has other values"
+
+
+def _is_same_domain(old: Nodes, new: Nodes) -> bool:
+    if (old.tdim, old.points.shape[1]) != (new.tdim, new.points.shape[1]):
+        return False
+    rounding = ROUNDING * np.ptp(old.points, axis=0).max()
+    boxes = [np.stack([m.points.min(axis=0), m.points.max(axis=0)]) for m in (old, new)]
+    largest = max(_sizes(m.points[m.cells]).max() for m in (old, new))
+    if np.abs(boxes[0] - boxes[1]).max() > BOUNDARY_GAP * largest:
+        return False
+    rims = _boundary(old), _boundary(new)
+    if not all(map(len, rims)):  # A closed surface.
+        return not any(map(len, rims))
+    for ours, theirs in rims, rims[::-1]:
+        # A facet's first point is a vertex, which lies on the true boundary.
+        gaps, nearest = KDTree(theirs.reshape(-1, theirs.shape[2])).query(ours[:, 0])
+        if (gaps > BOUNDARY_GAP * _sizes(theirs)[nearest // theirs.shape[1]] + rounding).any():
+            return False
+    return True
+
+
+def _boundary(mesh: Nodes) -> np.ndarray:
+    """Points that cover each boundary facet, ``(facets, points, gdim)``."""
+    grid = np.indices((9,) * mesh.tdim).reshape(mesh.tdim, -1).T / 8
+    grid = grid[grid.sum(axis=1) <= 1] if mesh.is_simplex else grid
+
+    def on_facets(x: np.ndarray) -> np.ndarray:
+        others = 1 - (x.sum(axis=1, keepdims=True) if mesh.is_simplex else x)
+        return np.isclose(np.hstack([x, others]), 0).T
+
+    # Two cells share a facet if the random labels of its nodes have the same sum.
+    labels = np.random.default_rng(0).integers(2**56, size=len(mesh.points))[mesh.cells]
+    sums = on_facets(mesh.reference).astype(np.int64) @ labels.T
+    _, facet, counts = np.unique(sums, return_inverse=True, return_counts=True)
+    outer = (counts == 1)[facet].reshape(sums.shape)
+    pairs = zip(on_facets(grid), outer, strict=True)
+    return np.concatenate([mesh.basis(grid[on]) @ mesh.points[mesh.cells[c]] for on, c in pairs])
+
+
+def _sizes(points: np.ndarray) -> np.ndarray:
+    """The diagonal of the box around each group of points."""
+    return np.linalg.norm(np.ptp(points, axis=1), axis=1)
+
+
+def _is_same_dirichlet(name: str, old: Signature, new: Signature) -> bool:
+    if old.constraints[name].sources.keys() != new.constraints[name].sources.keys():
+        return False
+    return all(
+        _is_same_region([ours[0], theirs[0]], old.mesh, new.mesh)
+        and _is_same_field(old.mesh.tdim - 1, ours, theirs)
+        for ours, theirs in zip(_dirichlet(name, old), _dirichlet(name, new), strict=True)
+    )
+
+
+def _dirichlet(name: str, signature: Signature) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each component, its fixed nodes, with their values and whether each input adds to it."""
+    constraint = signature.constraints[name]
+    given = [np.diff(source.matrix.indptr) for _, source in sorted(constraint.sources.items())]
+    data = np.column_stack([constraint.values.values, *given])
+    for part in signature.unknowns[name].parts:
+        for dofs in part.dofs.T:
+            fixed = ~constraint.free[dofs]
+            yield nodes_of(part).points[fixed], data[dofs[fixed]]
+
+
+def _is_same_region(places: list[np.ndarray], *meshes: Nodes) -> bool:
+    """Whether each point of either set is within a cell of the other set."""
+    if not all(map(len, places)):
+        return not any(map(len, places))
+    for ours, theirs, mesh in zip(places[::-1], places, meshes, strict=True):
+        gaps, nearest = KDTree(theirs).query(ours)
+        corners = mesh.points[mesh.cells]
+        around = np.zeros(len(mesh.points))
+        np.maximum.at(around, mesh.cells, _sizes(corners)[:, None])
+        if (gaps > REGION_GAP * around[KDTree(mesh.points).query(theirs)[1]][nearest]).any():
+            return False
+    return True
+
+
+def _is_same_field(dimension: int, *fields: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Whether two sets of points and values agree, to within how much they vary locally."""
+    (points, values), (finer, theirs) = sorted(fields, key=lambda field: len(field[0]))
+    if values.shape[1] != theirs.shape[1]:
+        return False
+    if not len(points):
+        return True
+    nearest = range(1, min(len(points), 2**dimension + 1) + 1)
+    own, other = (
+        v[KDTree(x).query(points, nearest)[1]] for x, v in ((points, values), (finer, theirs))
+    )
+    allowed = np.ptp(own, axis=1) / 2 + np.ptp(other, axis=1) + np.ptp(values, axis=0) / 100
+    return bool((np.abs(values - other[:, 0]) <= allowed + ROUNDING * np.abs(values).max(0)).all())

@@ -1,0 +1,163 @@
+"""What a problem holds fixed, in terms that any mesh of its domain shares."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxpils.core.cells import Nodes, laplacian
+from fxpils.core.constraints import Constraint
+from fxpils.core.maps import SparseMap
+from fxpils.core.spaces import Fields, Layout, Part, nodes_of
+
+
+@dataclass(eq=False)
+class Physics:
+    """The form and its data.
+
+    Attributes:
+        form: A digest of the integrands and their literal numbers, under the version of UFL
+            that expanded them.
+        constants: The value of each fixed ``Constant``, in the order of their creation.
+        functions: For each fixed ``Function``, the cells' midpoints and its values there.
+        regions: For each tagged measure, such as ``ds(2)``, the mesh's nodes that it touches.
+        differentiated: The parts of the unknowns whose derivatives the form uses.
+    """
+
+    form: dict[str, str]
+    constants: list[np.ndarray]
+    functions: list[tuple[np.ndarray, np.ndarray]]
+    regions: dict[str, np.ndarray]
+    differentiated: list[str]
+
+
+@dataclass(eq=False)
+class Signature:
+    """The inputs and unknowns of a problem on one mesh.
+
+    Attributes:
+        mesh: The nodes of the mesh's geometry.
+        inputs: Each input's layout.
+        unknowns: Each unknown's layout.
+        support: For each input, the dofs that the problem reads. Networks see no others.
+        constraints: For each unknown, its Dirichlet values and gauge.
+        features: For each part of an unknown, ``(nodes, features)`` that describe where a node
+            lies relative to the boundary, and that converge as the mesh is refined.
+        feedback: For a time step, the unknown that becomes each input of the next step.
+        physics: The form and its fixed data, unless a file of version 1 is the source.
+    """
+
+    mesh: Nodes
+    inputs: dict[str, Layout]
+    unknowns: dict[str, Layout]
+    support: dict[str, np.ndarray]
+    constraints: dict[str, Constraint]
+    features: dict[str, np.ndarray]
+    feedback: dict[str, str]
+    physics: Physics | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of unknown dofs."""
+        return sum(layout.size for layout in self.unknowns.values())
+
+    @property
+    def input_size(self) -> int:
+        return sum(layout.size for layout in self.inputs.values())
+
+    @property
+    def free(self) -> np.ndarray:
+        """Which of the stacked dofs have no Dirichlet value."""
+        return np.concatenate([c.free for c in self.constraints.values()])
+
+    @cached_property
+    def is_read(self) -> dict[str, np.ndarray]:
+        """``support`` as a mask over each input's dofs."""
+        return {
+            name: np.isin(np.arange(layout.size), self.support[name])
+            for name, layout in self.inputs.items()
+        }
+
+    def stacked_parts(self) -> list[Part]:
+        """The parts of all unknowns, with ``dofs`` as positions in a stacked vector."""
+        parts, start = [], 0
+        for layout in self.unknowns.values():
+            parts += [replace(p, dofs=p.dofs + start) for p in layout.parts]
+            start += layout.size
+        return parts
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each stacked dof, the index of its part."""
+        owners = np.empty(self.size, int)
+        for index, part in enumerate(self.stacked_parts()):
+            owners[part.dofs] = index
+        return owners
+
+    @cached_property
+    def membership(self) -> np.ndarray:
+        """``owners`` as a matrix, ``(dofs, parts)``, which sums over each part."""
+        return np.eye(self.owners.max() + 1)[self.owners]
+
+    def stack(self, solution: Fields) -> Tensor:
+        """All unknowns side by side, in the order of the Jacobian's rows."""
+        blocks = [solution[name] for name in self.unknowns]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=-1)
+
+    def unstack(self, stacked: Tensor) -> Fields:
+        sizes = [layout.size for layout in self.unknowns.values()]
+        return dict(zip(self.unknowns, stacked.split(sizes, dim=-1), strict=True))
+
+    def impose(self, solution: Fields, inputs: Fields) -> Fields:
+        """``solution`` with its Dirichlet values."""
+        return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
+
+    def baseline(self, name: str, inputs: Fields) -> Tensor:
+        """For each component of an unknown, the constant nearest zero in its Dirichlet range."""
+        constraint, like = self.constraints[name], next(iter(inputs.values()))
+        level = like.new_zeros(len(like), self.unknowns[name].size)
+        imposed = constraint.impose(level, inputs)
+        for part in self.unknowns[name].parts:
+            for dofs in part.dofs.T:
+                if (given := imposed[:, dofs[~constraint.free[dofs]]]).numel():
+                    low, high = given.aminmax(dim=1, keepdim=True)
+                    level[:, dofs] = low.clamp(min=0) + high.clamp(max=0)
+        return level
+
+    def gauge(self, solution: Fields) -> Fields:
+        """``solution`` with zero mean wherever a constant is undetermined."""
+        return {
+            name: c.gauge.remove(solution[name]) if c.gauge else solution[name]
+            for name, c in self.constraints.items()
+        }
+
+    def advance(self, solution: Fields, inputs: Fields) -> Fields:
+        """The inputs of the next time step."""
+        return inputs | {name: solution[unknown] for name, unknown in self.feedback.items()}
+
+    def squared_norms(self, solution: Fields) -> Fields:
+        """The squared L² norm, ``(batch,)``, of each part of each unknown."""
+        norms: Fields = {}
+        for name, layout in self.unknowns.items():
+            norms |= layout.squared_norms(solution[name])
+        return norms
+
+    @cached_property
+    def laplacians(self) -> dict[str, SparseMap]:
+        """∫ ∇u·∇v between the nodes of each part whose derivatives the form uses."""
+        used = self.physics.differentiated if self.physics else []
+        parts = [part for part in self.stacked_parts() if part.name in used]
+        return {part.name: SparseMap(laplacian(self.mesh, nodes_of(part))) for part in parts}
+
+    def squared_gradients(self, solution: Fields) -> Fields:
+        """The squared L² norm, ``(batch,)``, of the gradient of each of those parts."""
+        stacked, norms = self.stack(solution), {}
+        for part in self.stacked_parts():
+            if part.name in self.laplacians:
+                values = stacked[:, part.dofs.T].flatten(0, 1)
+                values = values - values.mean(dim=1, keepdim=True)  # Or 293 K would cancel.
+                products = values * self.laplacians[part.name](values)
+                norms[part.name] = products.reshape(len(stacked), -1).sum(dim=1).clamp(min=0)
+        return norms

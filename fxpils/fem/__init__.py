@@ -1,1 +1,0 @@
-"""Everything that speaks to DOLFINx, UFL and gmsh."""

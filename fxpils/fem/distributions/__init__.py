@@ -1,1 +1,0 @@
-"""Input distributions, each bound to the ``Function`` or ``Constant`` that it fills."""

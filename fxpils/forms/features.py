@@ -1,0 +1,64 @@
+"""Features that tell a network where each node lies relative to the boundary.
+
+They are solutions of screened Poisson problems. So they follow the mesh's connectivity, which
+tells the two sides of a slit apart, they carry the singularities of corners, and they converge
+as the mesh is refined.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+import ufl
+from dolfinx import fem, mesh
+
+from fxpils.core.cells import Nodes
+from fxpils.core.constraints import Constraint
+from fxpils.core.spaces import Layout, nodes_of
+from fxpils.forms.assembly import assemble_matrix
+from fxpils.forms.spaces import layout_of
+from fxpils.solvers.petsc import PetscSolver
+
+# Screening lengths, as fractions of the side of a cube of the domain's volume.
+LENGTHS = (0.01, 0.03, 0.1)
+
+
+def boundary_features(
+    domain: mesh.Mesh, unknowns: dict[str, Layout], constraints: dict[str, Constraint]
+) -> dict[str, np.ndarray]:
+    """For each part, ``(nodes, features)``: closeness to Dirichlet dofs, and inward directions."""
+    parts = {part: name for name, layout in unknowns.items() for part in layout.parts}
+    degree = min(2, max(1, *(part.nodes.degree for part in parts if part.nodes)))
+    space = fem.functionspace(domain, ("Lagrange", degree))
+    own = layout_of("features", fem.Function(space)).parts[0]
+    nodes = nodes_of(own)
+    trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
+    stiffness = assemble_matrix(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx)
+
+    wall = np.zeros(len(own.dofs), bool)
+    for part, name in parts.items():
+        fixed = np.isin(part.dofs, constraints[name].fixed).any(axis=1)
+        wall |= nodes_of(part).interpolation(nodes) @ fixed > 1 - 1e-6
+
+    columns = []
+    points = nodes.points - nodes.points.mean(axis=0)
+    side = own.mass.sum() ** (1 / nodes.tdim)
+    for length in side * np.array(LENGTHS):
+        matrix = own.mass + length**2 * stiffness
+        inner = sp.diags_array(1.0 * ~wall)
+        walled = inner @ matrix @ inner + sp.diags_array(wall * matrix.diagonal())
+        closeness = wall - _solve(walled, inner @ matrix @ wall[:, None], nodes).T
+        inward = -length * _solve(matrix, stiffness @ points, nodes).T
+        columns += [closeness, inward]
+    features = np.concatenate(columns).T
+    return {
+        part.name: (nodes.interpolation(nodes_of(part)) @ features).astype(np.float32)
+        for part in parts
+        if part.nodes
+    }
+
+
+def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
+    # In 3D multigrid's set-up costs more than the few iterations that it saves.
+    options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc" if nodes.tdim == 3 else "hypre"}
+    # PETSc's test for a zero pivot is absolute. A power of two changes no digit.
+    unit = np.exp2(np.log2(matrix.diagonal().mean()).round())
+    return PetscSolver(sp.csr_array(matrix / unit), options).solve(right.T / unit).T

@@ -1,0 +1,159 @@
+"""A lowered UFL integrand, expanded into scalar operations at quadrature points."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from dolfinx import fem
+from ufl import classes
+from ufl.corealg.traversal import cutoff_unique_post_traversal
+
+from fxpils.errors import InputError
+from fxpils.forms.assembly import Coefficient, values_of
+from fxpils.forms.graph import Graph, Node
+from fxpils.forms.points import Side, components, geometric_value
+
+_SAME_NAME = "Abs Sqrt Exp Erf Cos Sin Tan Cosh Sinh Tanh Acos Asin Atan Atan2 EQ NE LT LE GT GE"
+_OPERATIONS = {
+    **{getattr(classes, name): name.lower() for name in _SAME_NAME.split()},
+    classes.Sum: "add",
+    classes.Product: "mul",
+    classes.Division: "div",
+    classes.Power: "pow",
+    classes.Ln: "log",
+    classes.MinValue: "minimum",
+    classes.MaxValue: "maximum",
+    classes.AndCondition: "logical_and",
+    classes.OrCondition: "logical_or",
+    classes.NotCondition: "logical_not",
+    classes.Conditional: "where",
+}
+_MODIFIERS = (classes.ReferenceValue, classes.ReferenceGrad, classes.Restricted)
+
+Component = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Atom:
+    """A derivative of one component of an input at the points: ``table`` times some ``dofs``."""
+
+    input: int
+    dofs: np.ndarray
+    table: np.ndarray
+
+
+class Expansion:
+    """Builds a graph whose inputs are the ``varying`` coefficients and then the test function."""
+
+    def __init__(self, varying: list[Coefficient], sides: list[Side]) -> None:
+        self.graph = Graph(len(varying) + 1)
+        self.atoms: dict[Node, Atom] = {}
+        self._inputs = {coefficient: i for i, coefficient in enumerate(varying)}
+        self._sides = sides
+        self._nodes: dict[classes.Expr, dict[Component, Node]] = {}
+
+    def expand(self, integrand: classes.Expr) -> Node:
+        stops = [issubclass(kind, _MODIFIERS) for kind in classes.Expr._ufl_all_classes_]
+        for expr in cutoff_unique_post_traversal(integrand, stops):
+            if isinstance(expr, classes.MultiIndex | classes.Label):
+                continue
+            shape = () if isinstance(expr, classes.Condition) else expr.ufl_shape
+            free = _free_indices(expr)
+            sizes = expr.ufl_index_dimensions if free else ()
+            self._nodes[expr] = {
+                component + values: self._entry(
+                    expr, component, dict(zip(free, values, strict=True))
+                )
+                for component in np.ndindex(shape)
+                for values in np.ndindex(sizes)
+            }
+        return self._nodes[integrand][()]
+
+    def number(self, input: int, dof: int) -> Node:
+        """One dof of an input, the same at all points."""
+        return self._atom(Atom(input, np.array([[dof]]), np.ones((1, 1, 1))))
+
+    def _entry(self, expr: classes.Expr, component: Component, bound: dict[int, int]) -> Node:
+        """One component of an expression, for given values of its free indices."""
+
+        def at(operand: classes.Expr, component: Component, bound: dict[int, int] = bound) -> Node:
+            if isinstance(operand, classes.Condition):
+                component = ()
+            return self._nodes[operand][component + tuple(bound[i] for i in _free_indices(operand))]
+
+        operands = expr.ufl_operands
+        match expr:
+            case classes.Zero():
+                return self.graph.zero
+            case classes.RealValue():
+                return self.graph.fixed(float(expr))
+            case classes.Identity() | classes.PermutationSymbol():
+                return self.graph.fixed(float(expr[component]))
+            case classes.Variable():
+                return at(operands[0], component)
+            case classes.ListTensor():
+                return at(operands[component[0]], component[1:])
+            case classes.Indexed():
+                picked = [bound[i.count()] if type(i) is classes.Index else i for i in operands[1]]
+                return at(operands[0], tuple(map(int, picked)))
+            case classes.ComponentTensor():
+                more = {i.count(): value for i, value in zip(operands[1], component, strict=True)}
+                return at(operands[0], (), bound | more)
+            case classes.IndexSum():
+                index, values = expr.index().count(), range(expr.dimension())
+                return self.graph.sum(
+                    at(operands[0], component, bound | {index: i}) for i in values
+                )
+            case _ if type(expr) in _OPERATIONS:
+                nodes = [at(operand, component) for operand in operands]
+                return self.graph.apply(_OPERATIONS[type(expr)], *nodes)
+        return self._terminal(expr, component)
+
+    def _terminal(self, expr: classes.Expr, component: Component) -> Node:
+        side = self._sides[0]
+        directions: Component = ()
+        while isinstance(expr, _MODIFIERS):
+            if isinstance(expr, classes.NegativeRestricted):
+                side = self._sides[-1]
+            elif isinstance(expr, classes.ReferenceGrad):
+                component, directions = component[:-1], (*directions, component[-1])
+            shape, expr = expr.ufl_shape, expr.ufl_operands[0]
+        match expr:
+            case classes.GeometricQuantity():
+                return self.graph.fixed(geometric_value(expr, component, directions, side))
+            case fem.Constant():
+                dof = _flat(component, expr.ufl_shape)
+                if expr in self._inputs:
+                    return self.number(self._inputs[expr], dof)
+                return self.graph.fixed(values_of(expr)[dof])
+            case fem.Function() | classes.Argument():
+                name = expr.name if isinstance(expr, fem.Function) else "the test function"
+                flat = _flat(component, shape[: len(component)])
+                element, cell_dofs = components(expr.ufl_function_space(), name)[flat]
+                dofs = cell_dofs[side.cells].T
+                if isinstance(expr, fem.Function) and expr not in self._inputs:
+                    local = values_of(expr)[dofs]
+                    return self.graph.fixed(side.interpolate(element, directions, local))
+                input = self._inputs.get(expr, len(self._inputs))
+                return self._atom(Atom(input, dofs, side.table(element, directions)))
+        raise InputError(
+            f"The form uses {type(expr).__name__} in a term that is not linear in what varies, "
+            "which fxpils does not support. Write the term with other UFL operators, or "
+            "interpolate that factor into a Function if it is fixed."
+        )
+
+    def _atom(self, atom: Atom) -> Node:
+        graph = self.graph
+        if not atom.table.any():
+            return graph.zero
+        operands = (graph.inputs[atom.input], graph.array(atom.dofs[None]))
+        node = graph.contract(atom.table, graph.node("gather", operands, len(atom.dofs)))
+        self.atoms[node] = atom
+        return node
+
+
+def _free_indices(expr: classes.Expr) -> tuple[int, ...]:
+    return () if isinstance(expr, classes.Condition) else expr.ufl_free_indices
+
+
+def _flat(component: Component, shape: tuple[int, ...]) -> int:
+    return int(np.ravel_multi_index(component, shape)) if shape else 0

@@ -1,0 +1,1 @@
+"""Distributions beside their samplers, and what a survey of their samples finds."""

@@ -1,0 +1,1 @@
+"""Meshes as users bring them: gmsh files, scripts and models, and XDMF."""

@@ -1,0 +1,149 @@
+"""gmsh's mesh files, scripts and live models as raw meshes."""
+
+import codecs
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from basix import CellType
+
+from fxpils.errors import InputError
+from fxpils.meshes.raw import Block, Group, RawMesh, dimension, find_nodes, lagrange, unsupported
+
+SHAPES = {
+    "Point": CellType.point,
+    "Line": CellType.interval,
+    "Triangle": CellType.triangle,
+    "Quadrilateral": CellType.quadrilateral,
+    "Tetrahedron": CellType.tetrahedron,
+    "Hexahedron": CellType.hexahedron,
+}
+# Statements that fix a mesh's layout whatever the size, which gmsh cannot undo in its built-in
+# kernel. Comments and strings match first, as group 1, so that they are passed over.
+STRUCTURE = re.compile(
+    rb"""(//[^\n]*|/\*.*?\*/|"[^"]*"|'[^']*')|\b(?:Transfinite|Layers|Recombine)\b[^;]*;""",
+    re.DOTALL,
+)
+
+
+def read_msh(path: Path) -> RawMesh:
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
+    # gmsh runs as a script whatever does not start like a mesh.
+    header = re.match(rb"\$MeshFormat\s+(?P<version>\d)\S*\s+(?P<binary>\d)", content)
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError("this is a Git LFS pointer. Fetch the mesh with `git lfs pull`.")
+    if not content:
+        raise InputError("the file is empty. Save the mesh again.")
+    if header is None:
+        raise InputError(
+            "this is not a gmsh mesh, as it does not start with $MeshFormat. Save it from gmsh "
+            "in format 2.2 or 4.1 or, if it is a gmsh script that you trust, name it .geo."
+        )
+    if not re.search(rb"\$End\w+\s*\Z", content[-1000:]):
+        raise InputError("the file is cut short: its last section has no $End. Save it again.")
+    if header["binary"] == b"0":
+        content = re.sub(rb"\r\n?", b"\n", content)
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, "mesh.msh")  # away from NAME.msh.opt, which gmsh would run
+        copy.write_bytes(content)
+        return _run_worker("open_mesh", copy, path, legacy=header["version"] == b"2")
+
+
+def read_geo(path: Path, size: float | None, order: int | None, max_dim: int) -> RawMesh:
+    content = path.read_bytes()
+    # Only a line feed ends a comment, and gmsh silently drops most of a last line without one.
+    mended = re.sub(rb"\r(?!\n)", b"\n", content.removeprefix(codecs.BOM_UTF8))
+    mended = mended.removesuffix(b"\n") + b"\n"
+    if size is not None:
+        mended = STRUCTURE.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), mended)
+    script = path.parent.resolve() / path.name
+    with TemporaryDirectory() as folder:
+        if mended != content:
+            script = _stand_in(script, mended, folder)
+        return _run_worker("mesh_script", script, path, size=size, order=order, max_dim=max_dim)
+
+
+def _stand_in(script: Path, content: bytes, folder: str) -> Path:
+    """A changed copy of a script, among links to the files that it may include."""
+    copy = Path(folder, *script.parts[1:])
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_bytes(content)
+    for level in script.parents[: 1 + content.count(b"../")]:
+        for neighbour in level.iterdir():
+            link = Path(folder, *neighbour.parts[1:])
+            if not link.exists():
+                link.symlink_to(neighbour)
+    return copy
+
+
+def read_model(model: Any) -> RawMesh:
+    from fxpils.meshes.gmsh_worker import (
+        export,  # XDMF needs no gmsh
+        gmsh,
+    )
+
+    if not gmsh.isInitialized():
+        raise InputError("gmsh is not initialised. Read the model before gmsh.finalize().")
+    return _as_raw_mesh(export(model))
+
+
+def _run_worker(job: str, path: Path, original: Path, **options: Any) -> RawMesh:
+    worker = Path(__file__).with_name("gmsh_worker.py")
+    with TemporaryDirectory() as folder:
+        result = Path(folder, "mesh.npz")
+        arguments = json.dumps({"path": str(path), **options})
+        process = subprocess.run(
+            [sys.executable, "-P", worker, job, arguments, result],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+        )
+        if process.returncode < 0:
+            raise InputError(
+                f"gmsh died of signal {-process.returncode}: the file is damaged, or too large "
+                "for this machine's memory. Check that it opens in gmsh."
+            )
+        if process.returncode:
+            cause = process.stderr.strip().rpartition("\n")[2].replace(str(path), str(original))
+            raise InputError(f"gmsh stopped: {cause}.")
+        if not result.exists():
+            raise InputError("the script ends gmsh before the mesh is read. Remove its `Exit;`.")
+        with np.load(result) as arrays:
+            return _as_raw_mesh(arrays)
+
+
+def _as_raw_mesh(arrays: Mapping[str, Any]) -> RawMesh:
+    index = json.loads(str(arrays["index"]))
+    groups = {(dim, number): Group(dim, number, name) for dim, number, name in index["groups"]}
+    order = np.argsort(arrays["node_tags"])
+    node_tags = arrays["node_tags"][order]  # they may have gaps
+    if (node_tags[1:] == node_tags[:-1]).any():
+        raise InputError("several nodes have the same number. Save the mesh again.")
+    blocks = []
+    for i, block in enumerate(index["blocks"]):
+        shape, columns = _node_order(block["name"], block["degree"], block["reference"])
+        nodes = np.searchsorted(node_tags, arrays[f"nodes{i}"][:, columns])
+        members = tuple(groups[dimension(shape), number] for number in block["groups"])
+        blocks.append(Block(shape, block["degree"], nodes, members))
+    return RawMesh(arrays["points"][order], blocks, list(groups.values()), index["dim"])
+
+
+def _node_order(name: str, degree: int, reference: list[float]) -> tuple[CellType, np.ndarray]:
+    """A gmsh element's shape, and its nodes in Basix's order, matched by where they lie."""
+    shape = SHAPES.get(name.split()[0])
+    if shape is None:
+        raise unsupported(repr(name))
+    if shape == CellType.point:
+        return shape, np.array([0])
+    points = np.reshape(reference, (-1, dimension(shape)))
+    points = (points - points.min()) / np.ptp(points)  # some of gmsh's cells span [-1, 1]
+    columns = find_nodes(lagrange(shape, degree).points, points, degree)
+    if (columns < 0).any() and name != "Quadrilateral 8":
+        raise unsupported(repr(name))
+    return shape, columns[columns >= 0]

@@ -1,1 +1,0 @@
-"""Networks, and the trained operator with its file."""

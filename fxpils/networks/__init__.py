@@ -1,0 +1,1 @@
+"""The networks, whose weights belong to no mesh."""

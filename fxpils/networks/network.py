@@ -1,0 +1,94 @@
+"""What the built-in networks have in common."""
+
+import importlib
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxpils.core.maps import Table
+from fxpils.core.problem import BaseProblem
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import Fields
+from fxpils.errors import InputError
+
+# Each name's module under fxpils.networks, and its class.
+NETWORKS = {
+    "lattice": ("latticenet", "LatticeNet"),
+    "fno": ("fno", "FNO"),
+    "gaot": ("gaot", "GAOT"),
+    "deeponet": ("deeponet", "DeepONet"),
+}
+DEFAULT = "lattice"
+
+
+class Network(nn.Module):
+    """A map from standardized inputs to standardized unknowns, on the mesh of one problem.
+
+    Its parameters do not depend on the mesh: ``type(self)(other, **self.settings)`` takes
+    ``self.weights_on(other)`` on another one.
+
+    Attributes:
+        name: Its key in ``NETWORKS``, which files store.
+        rate: The peak learning rate that suits it.
+        signature: The problem's fields.
+        settings: The constructor's keywords, with every automatic choice filled in.
+        automatic: The keywords that were chosen by a measurement.
+        steps: The number of training steps that suits it, if that is not the usual one.
+    """
+
+    name: ClassVar[str]
+    rate: ClassVar[float] = 1e-2
+
+    def __init__(self, problem: Any, **settings: Any) -> None:
+        super().__init__()
+        self.signature = signature_of(problem)
+        self.settings = settings
+        self.automatic: set[str] = set()
+        self.steps: int | None = None
+        dofs = np.concatenate([part.dofs.ravel() for part in self.signature.stacked_parts()])
+        self._order = None if (np.diff(dofs) == 1).all() else Table(np.argsort(dofs))
+
+    def adopt(self, earlier: dict[str, Any]) -> None:
+        """Give up its automatic choices for those of a network whose weights it is to take."""
+
+    def follow(self, problem: BaseProblem) -> bool:
+        """Renew what it took from another problem or mesh. False if it cannot learn this one."""
+        return True
+
+    def weights_on(self, signature: Signature) -> dict[str, Tensor]:
+        """Its ``state_dict`` for another mesh."""
+        return self.state_dict()
+
+    def stacked_inputs(self, inputs: Fields) -> Tensor:
+        """All inputs side by side, laid out with the batch innermost for sparse maps."""
+        return torch.cat([inputs[name].T for name in self.signature.inputs]).T
+
+    def unknowns(self, parts: list[Tensor]) -> Fields:
+        """Fields from each stacked part's ``(nodes × components, batch)`` values."""
+        values = torch.cat(parts)
+        if self._order:
+            values = values.index_select(0, self._order.like(values))
+        return self.signature.unstack(values.T)
+
+
+def signature_of(problem: Any) -> Signature:
+    signature = getattr(problem, "signature", problem)
+    if not isinstance(signature, Signature):
+        raise InputError(f"Expected an fx.Problem, but got a {type(problem).__name__}.")
+    return signature
+
+
+def network_class(name: str) -> type[Network]:
+    if name not in NETWORKS:
+        raise InputError(f"There is no network '{name}'. Use one of {list(NETWORKS)}.")
+    module, attribute = NETWORKS[name]
+    return getattr(importlib.import_module(f"fxpils.networks.{module}"), attribute)
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, Integral) or size < 1:
+            raise InputError(f"The network's {name} is {size}; give a whole number from 1 up.")

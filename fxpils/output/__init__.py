@@ -1,1 +1,0 @@
-"""Fields as pictures and as XDMF, with no need for FEniCSx."""

@@ -1,1 +1,0 @@
-"""PETSc preconditioners as linear maps on batches, and the choice between them."""

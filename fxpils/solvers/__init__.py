@@ -1,0 +1,1 @@
+"""Jacobians, their preconditioners, the reference solver and error estimates."""

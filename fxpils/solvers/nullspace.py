@@ -1,0 +1,147 @@
+"""The constants that a problem leaves undetermined."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from scipy.sparse.csgraph import connected_components
+
+from fxpils.core.cells import Nodes
+from fxpils.core.constraints import Gauge
+from fxpils.core.maps import SparseMap
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import Layout, Part, nodes_of
+from fxpils.forms.assembly import Assembler, Sample
+
+EXTREME = 1e60
+"""No field is this large in any units, nor its reciprocal this small."""
+SHIFTS = np.geomspace(EXTREME, 1 / EXTREME, 31)
+# What may remain of terms that cancel within each cell, wherever it lies.
+CELL_ROUNDING = 1e-13
+
+
+@dataclass
+class Probes:
+    """Jacobians at many inputs and states, since a term can vanish at any single one.
+
+    Attributes:
+        draw: Finds inputs, each with Newton's first iterate.
+    """
+
+    assembler: Assembler
+    signature: Signature
+    draw: Callable[[], list[tuple[Sample, np.ndarray]]]
+
+    def leave_undetermined(self, name: str, mode: np.ndarray) -> bool:
+        """Whether all Jacobians annihilate a constant in the unknown ``name``."""
+        fields = {n: torch.zeros(u.size).double() for n, u in self.signature.unknowns.items()}
+        mode = self.signature.stack(fields | {name: torch.from_numpy(mode)}).numpy()
+        jacobians = itertools.chain(self._jacobians, self._shifted(name, mode))
+        # Without any, the first solve reports what is wrong.
+        return bool(self._jacobians) and all(self._cancels(j, mode) for j in jacobians)
+
+    @cached_property
+    def _samples(self) -> list[tuple[Sample, np.ndarray]]:
+        return self.draw()
+
+    @cached_property
+    def _noise(self) -> np.ndarray:
+        return np.random.default_rng(0).random(self.signature.size)
+
+    @cached_property
+    def _jacobians(self) -> list[sp.csr_array]:
+        """At the first iterates, and so far from them that any power of the state shows."""
+        found = []
+        for index, (inputs, state) in enumerate(self._samples):
+            self.assembler.set_inputs(inputs)
+            size = np.sqrt(EXTREME) * (0, 1, -1)[index % 3]
+            found.append(self.assembler.jacobian(state + size * self._noise * self.signature.free))
+        return [jacobian for jacobian in found if np.isfinite(jacobian.data).all()]
+
+    def _shifted(self, name: str, mode: np.ndarray) -> Iterator[sp.csr_array]:
+        """Along the mode, where a term such as contact may set in at any distance."""
+        if name not in self.assembler.jacobian_reads:
+            return
+        inputs, state = self._samples[0]
+        self.assembler.set_inputs(inputs)
+        unshifted = self.assembler.jacobian(state)
+        for sign in 1, -1:
+            for shift in sign * SHIFTS:
+                jacobian = self.assembler.jacobian(state + shift * mode * (1 + 1e-6 * self._noise))
+                if np.array_equal(jacobian.data, unshifted.data):
+                    break  # Nothing sets in up to here.
+                if np.isfinite(jacobian.data).all():
+                    yield jacobian
+
+    def _cancels(self, jacobian: sp.csr_array, mode: np.ndarray) -> bool:
+        """Each row has to cancel to rounding, so that the weakest reaction term still counts."""
+        free = self.signature.free
+        sums, sizes = free * (jacobian @ mode), free * (abs(jacobian) @ mode)
+        # Errors of the geometry drop out of this sum, and a reaction adds up in it.
+        if abs(mode @ sums) > CELL_ROUNDING * (mode @ sizes):
+            return False
+        for part in self.signature.stacked_parts():
+            if (own := sizes[part.dofs]).any():  # A degenerate state says nothing.
+                allowed = self._rounding * (own + np.median(own[own > 0]))
+                if (np.abs(sums[part.dofs]) > allowed).any():
+                    return False
+        return True
+
+    @cached_property
+    def _rounding(self) -> float:
+        return entry_rounding(self.signature.mesh)
+
+
+def set_gauges(signature: Signature, probes: Probes) -> None:
+    """Give each unknown the gauge for the constants that no probe determines."""
+    pieces = _cell_pieces(signature.mesh)
+    for name, layout in signature.unknowns.items():
+        constraint, vanishes = signature.constraints[name], partial(probes.leave_undetermined, name)
+        constraint.gauge = _gauge(layout, constraint.fixed, pieces, vanishes)
+
+
+def remoteness(mesh: Nodes) -> float:
+    """The largest ratio of a cell's distance from the origin to its size."""
+    corners = mesh.points[mesh.cells]
+    return (np.abs(corners).max(axis=(1, 2)) / np.ptp(corners, axis=1).max(axis=1)).max()
+
+
+def entry_rounding(mesh: Nodes) -> float:
+    """The relative error of a matrix entry, which grows for small cells far from the origin."""
+    return max(1e-11, 1e-14 * remoteness(mesh))
+
+
+def _cell_pieces(mesh: Nodes) -> np.ndarray:
+    """For each cell, the number of the connected piece of the mesh that it belongs to."""
+    first = np.repeat(mesh.cells[:, 0], mesh.cells.shape[1])
+    size = len(mesh.points)
+    graph = sp.coo_array((np.ones(first.size), (first, mesh.cells.ravel())), (size, size))
+    return connected_components(graph, directed=False)[1][mesh.cells[:, 0]]
+
+
+def _gauge(
+    layout: Layout, fixed: np.ndarray, pieces: np.ndarray, vanishes: Callable[[np.ndarray], bool]
+) -> Gauge | None:
+    """The gauge of one unknown, from its Dirichlet dofs and the connected piece of each cell."""
+    modes, means = [], []
+    for part in layout.parts:
+        for mode in _constants(part, pieces, layout.size):
+            if not mode[fixed].any() and vanishes(mode):
+                weights = np.zeros(layout.size)
+                weights[part.dofs] = part.mass @ mode[part.dofs]
+                modes.append(sp.csr_array(mode[None]))
+                means.append(sp.csr_array(weights[None] / weights.sum()))
+    return Gauge(SparseMap(sp.vstack(modes).T), SparseMap(sp.vstack(means))) if modes else None
+
+
+def _constants(part: Part, pieces: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    for piece in range(pieces.max() + 1):
+        nodes = nodes_of(part).cells[pieces == piece]
+        for dofs in part.dofs.T:
+            mode = np.zeros(size)
+            mode[dofs[nodes]] = 1
+            yield mode
