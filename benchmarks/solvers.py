@@ -15,10 +15,10 @@ from petsc4py import PETSc
 import fxpils as fx
 from fxpils.core import batches
 from fxpils.core.spaces import Fields
+from fxpils.core.system import System, balanced
 from fxpils.forms.assembly import Sample, sample_at, values_of
 from fxpils.solvers.petsc import PetscSolver, petsc_matrix
 from fxpils.solvers.preconditioners import LU
-from fxpils.solvers.system import System, balanced
 
 Solver = Callable[[Fields, float], Fields]
 """The solutions for some inputs, to a tolerance."""
@@ -73,7 +73,7 @@ def typical(problem: fx.Problem, survey: Fields) -> tuple[Fields, System]:
     """The solution for the median input, and its Jacobian."""
     inputs = batches.median(survey)
     solution = problem.solve(inputs)
-    return solution, problem.linearize(solution, inputs)
+    return solution, problem.solver.linearize(solution, inputs)
 
 
 class Anderson:
@@ -105,7 +105,7 @@ class Frozen:
 
     def __init__(self, problem: fx.Problem, survey: Fields, options: dict[str, Any]) -> None:
         self._kernels = Kernels(problem)
-        numbers = [n for n in survey if n in problem.jacobian_reads and survey[n].shape[1] == 1]
+        numbers = [n for n in survey if n in problem.solver.reads and survey[n].shape[1] == 1]
         self._key = numbers[0] if numbers else next(iter(survey))
         levels = np.linspace(0, 1, 1 + (ANCHORS if numbers else 1))[1:-1]
         self._edges = np.quantile(survey[self._key][:, 0].numpy(), levels)
@@ -213,7 +213,11 @@ def candidates(problem: fx.Problem) -> Iterator[tuple[str, Solver]]:
     """The solvers that suit ``problem``, by name, set up on samples of their own."""
     survey = problem.sample(16 * ANCHORS, seed=2, dtype=torch.float64)
     _, system = typical(problem, survey)
-    definite = problem.is_linear and len(system.parts) == 1 and system.row_factors is not None
+    definite = (
+        problem.solver.reads.isdisjoint(problem.unknowns)
+        and len(system.parts) == 1
+        and system.row_factors is not None
+    )
     if definite and system.parts[0].components == 1:
         yield "CG, frozen Cholesky (PETSc)", Assembled(problem, survey, frozen=True)
         yield "Cholesky (PETSc)", Assembled(problem, survey, frozen=False)

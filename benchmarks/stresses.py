@@ -91,7 +91,7 @@ def measure(name: str, seed: int, samples: int) -> dict[str, Any]:
     inputs, signature = batches.concatenate(problem.test_batches(samples)), problem.signature
     ours, exact = operator(inputs), problem.solve(inputs)
     missed, errors = {key: ours[key] - exact[key] for key in exact}, {}
-    rises = signature.unstack(signature.stack(exact) - problem.rest())
+    rises = signature.unstack(signature.stack(exact) - problem.survey().rest())
     for prefix, norms in ("", signature.squared_norms), ("∇", signature.squared_gradients):
         sizes = norms(rises)
         errors |= {prefix + key: torch.sqrt(x / sizes[key]) for key, x in norms(missed).items()}
@@ -103,7 +103,7 @@ def measure(name: str, seed: int, samples: int) -> dict[str, Any]:
         "Problem": name,
         "Unknowns": signature.size,
         "Seed": seed,
-        "Solves": problem.solves,
+        "Solves": problem.survey().responses.solves,
         "Steps": operator.metrics["steps"],
         "Seconds": round(seconds),
         "Errors": "; ".join(

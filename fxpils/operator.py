@@ -1,6 +1,7 @@
 """The trained operator."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fxpils import memory
+from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.maps import is_transformed
 from fxpils.core.matching import as_fields
@@ -27,7 +29,7 @@ from fxpils.inputs.limits import Limits, limits_from_scales, moved_limits, surve
 from fxpils.inputs.proportion import LoadSize, Proportion
 from fxpils.inputs.ranges import Drift, RangeCheck, RangeWarning
 from fxpils.inputs.scales import Scale, Scaling
-from fxpils.networks.network import Network, signature_of
+from fxpils.networks.network import Fielded, Network, signature_of
 from fxpils.networks.precision import widened, without_tf32
 
 DOFS_AT_ONCE = 1_000_000
@@ -90,7 +92,7 @@ class Operator(nn.Module):
         )
         vars(self).pop("_range", None)
 
-    def survey(self, problem: DiscreteProblem) -> None:
+    def set_limits(self, problem: DiscreteProblem) -> None:
         """Set the limits to the problem's distributions, once training on them has ended."""
         limits = survey_limits(problem, self._linear_scales, self._size, self.predict_in_chunks)
         self.restore(self.state() | {"limits": limits})
@@ -209,14 +211,14 @@ class Operator(nn.Module):
                     outputs = widened(self.model)(batches.convert(standardized, weight.device))
             if outputs is None:
                 outputs = self.model(batches.convert(standardized, weight))
-        outputs = batches.checked(outputs, self.signature.unknowns, "model output")
+        outputs = batches.checked(outputs, self.signature.view.unknowns, "model output")
         return {name: self._scalings[name].restore(y.to(like)) for name, y in outputs.items()}
 
     def offsets(self, inputs: Fields) -> Fields:
         """Each unknown's offset: a constant prediction, before the constraints."""
         like = next(iter(inputs.values()))
         return {
-            name: self._scalings[name].restore(like.new_zeros(len(like), layout.size))
+            name: self._scalings[name].restore(like.new_zeros(len(like), layout.view.size))
             for name, layout in self.signature.unknowns.items()
         }
 
@@ -237,12 +239,12 @@ class Operator(nn.Module):
                 those of training.
         """
         per_step = per_step or {}
-        if not self.signature.feedback:
+        if not (stepping := self.signature.stepping):
             raise InputError("This operator is no time step. Build its problem with feedback=.")
         if not isinstance(steps, Integral) or steps < 1:
             raise InputError(f"Cannot roll out {steps} steps; ask for a whole number from 1 up.")
         for name, values in per_step.items():
-            if name in self.signature.feedback or name in inputs or len(values) != steps:
+            if name in stepping.states or name in inputs or len(values) != steps:
                 raise InputError(
                     f"per_step['{name}'] must hold {steps} values of an input that is neither fed "
                     "back nor in inputs."
@@ -257,29 +259,33 @@ class Operator(nn.Module):
             convert(current | {name: v[step] for name, v in per_step.items()})
             for step in range(steps if per_step else 0)
         ]
-        drift = Drift(self._range, current)
-        states: list[Fields] = []
-        has_warned = has_overflowed = False
-        for step in range(steps):
-            current = batches.aligned(current | {name: changes[step][name] for name in per_step})
-            when, sizes = f" at step {step + 1}", self._range.sizes(current)
-            if not has_warned and (
-                complaint := self._range.complaint(current, sizes, when)
-                or drift.complaint(current, sizes, step)
-            ):
-                self._object(complaint, extrapolate, stacklevel=2)
-                has_warned = True
-            states.append(self.predict_in_chunks(current, precise=True, sizes=sizes))
-            if not has_overflowed and (complaint := _not_finite(states[-1], when)):
-                self._object(complaint, extrapolate, stacklevel=2)
-                has_overflowed = True
-            current = self.signature.advance(states[-1], current)
+        drift, counter, objected = Drift(self._range, current), itertools.count(), set()
+
+        def object_once(kind: str, complaint: str | None) -> None:
+            if complaint and kind not in objected:
+                self._object(complaint, extrapolate, stacklevel=5)
+                objected.add(kind)
+
+        def checked_step(inputs: Fields) -> Fields:
+            step, sizes = next(counter), self._range.sizes(inputs)
+            when = f" at step {step + 1}"
+            if "input" not in objected:
+                complaint = self._range.complaint(inputs, sizes, when)
+                object_once("input", complaint or drift.complaint(inputs, sizes, step))
+            solution = self.predict_in_chunks(inputs, precise=True, sizes=sizes)
+            object_once("result", _not_finite(solution, when))
+            return solution
+
+        def drive(step: int, inputs: Fields) -> Fields:
+            return batches.aligned(inputs | {name: changes[step][name] for name in per_step})
+
+        states = [state for state, _ in stepping.run(checked_step, current, steps, drive)]
         return {
             name: torch.stack(torch.broadcast_tensors(*(state[name] for state in states)), dim=1)
             for name in states[0]
         }
 
-    def on(self, problem: Any, extrapolate: bool = False) -> "Operator":
+    def on(self, problem: BaseProblem, extrapolate: bool = False) -> "Operator":
         """A copy with the same weights, scales and verdict, on another mesh of its problem.
 
         Another domain, form or fixed coefficient raises a ``RangeError``, or with ``extrapolate``
@@ -295,7 +301,7 @@ class Operator(nn.Module):
             )
         return moved
 
-    def moved(self, problem: Any) -> "Operator":
+    def moved(self, problem: Fielded) -> "Operator":
         """``on`` for any problem with the same fields, to train further there."""
         signature = signature_of(problem)
         if (theirs := _outline(signature)) != (ours := _outline(self.signature)):
@@ -305,12 +311,14 @@ class Operator(nn.Module):
             )
         model = self.model
         if isinstance(model, Network):
-            weights = model.weights_on(signature)
+            weights = model.weights_on(self.signature, signature)
             model = operators.with_weights(type(model), signature, model.settings, weights)
         else:
             model = copy.deepcopy(model)
         verdict = {key: self.metrics[key] for key in ("failed", "warning") if key in self.metrics}
-        limits = moved_limits(self.limits, signature, getattr(problem, "discrete", None))
+        limits = moved_limits(
+            self.limits, signature, problem.discrete if isinstance(problem, BaseProblem) else None
+        )
         metrics = {"origin": self.metrics} | verdict
         return Operator(model, signature, self.scales, metrics, self.proportion, limits)
 
@@ -341,7 +349,7 @@ def _outline(signature: Signature) -> str:
         ", ".join(
             f"{p.name} ({p.components} in {p.nodes.points.shape[1] if p.nodes else 0}D)"
             for layout in layouts.values()
-            for p in layout.parts
+            for p in layout.view.parts
         )
         for layouts in (signature.inputs, signature.unknowns)
     )

@@ -2,22 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
 from fxpils import memory
-from fxpils.core.problem import BaseProblem, DiscreteProblem, References, batches_of_test
+from fxpils.base import BaseProblem
+from fxpils.core.problem import MappedSampler, References, batches_of_test
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.files.formats import PROBLEM, SAMPLERS
-from fxpils.inputs.scales import Scale
-from fxpils.inputs.survey import Responses
+from fxpils.inputs.survey import Survey
+from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.losses.selection import NORMS, select_loss
 from fxpils.operator import Operator
 from fxpils.paths import has_hdf5_suffix
@@ -28,50 +29,12 @@ from fxpils.solvers.metric import Design, Metric
 AGREEMENT = 1e-6
 
 
-@dataclass(eq=False)
-class SavedProblem(BaseProblem):
-    """What ``Problem.save`` keeps. It gives samples and residuals, but cannot solve.
-
-    Attributes:
-        design: The choices that ``metric`` was built with.
-        metric: The preconditioner and the norm.
-        frozen_at: Where a Jacobian that depends on the state was linearised, in words.
-        tests: The solved test set.
-        test_samples: The number of samples in those batches.
-    """
-
-    discrete: DiscreteProblem
-    stored_scales: dict[str, Scale]
-    stored_responses: Responses
-    held_fixed: list[str]
-    design: Design
-    metric: Metric
-    frozen_at: str | None
-    tests: list[References]
-    test_samples: int
-
-    def __post_init__(self) -> None:
-        self.signature = self.discrete.signature
+class NoSolver:
+    """All that is left of a saved problem's Jacobian is its preconditioner."""
 
     @property
-    def scales(self) -> dict[str, Scale]:
-        return self.stored_scales
-
-    @property
-    def responses(self) -> Responses:
-        return self.stored_responses
-
-    @property
-    def jacobian_reads(self) -> set[str]:
-        """Nothing, since all that is left of the Jacobian is the stored preconditioner."""
+    def reads(self) -> set[str]:
         return set()
-
-    @property
-    def is_linear(self) -> bool:
-        return self.frozen_at is None
-
-    def references(self, index: int, count: int) -> References:
-        return self.tests[index].first(count)
 
     def solve(self, inputs: Fields, guess: Fields | None = None) -> NoReturn:
         raise InputError(
@@ -84,6 +47,35 @@ class SavedProblem(BaseProblem):
             "A saved problem has no Jacobian to rebuild or measure its preconditioner with. Use "
             "the original problem; its save(..., around=operator) linearises at predictions."
         )
+
+
+class SavedProblem(BaseProblem):
+    """What ``Problem.save`` keeps. It gives samples and residuals, but cannot solve.
+
+    Attributes:
+        design: The choices that ``metric`` was built with.
+        metric: The preconditioner and the norm.
+        frozen_at: Where a Jacobian that depends on the state was linearised, in words.
+        tests: The solved test set.
+        test_samples: The number of samples in those batches.
+    """
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self.discrete, self.solver = content["problem"], NoSolver()
+        self.signature, self.held_fixed = self.discrete.signature, content["held_fixed"]
+        self.design = Design(content["preconditioner"], content["norm"], content["schur_weight"])
+        self.metric: Metric = content["metric"]
+        self.frozen_at: str | None = content["linearised_at"]
+        self.tests: list[References] = content["tests"]
+        self.test_samples: int = content["test_samples"]
+        measured = content["scales"], content["responses"], self.frozen_at is None
+        self._survey = Survey(self.discrete, self.solver, *measured)
+
+    def survey(self) -> Survey:
+        return self._survey
+
+    def references(self, index: int, count: int) -> References:
+        return self.tests[index].first(count)
 
     def stored_metric(self, design: Design) -> Metric:
         """The stored metric, if each of the choices is the stored one or the default."""
@@ -126,9 +118,9 @@ def save_problem(
     """Do all of a run's finite-element work ahead of time, as ``Problem.save`` describes."""
     _check_path(path, overwrite)
     _check_content(problem, loss, test_samples)
-    built = select_loss(problem, loss, preconditioner, schur_weight)
+    built = cast(PreconditionedLoss, select_loss(problem, loss, preconditioner, schur_weight))
     if around is not None:
-        built.refresh(*problem.discrete.survey_predictions(around.moved(problem).predict_in_chunks))
+        built.refresh(*problem.discrete.predictions(around.moved(problem).predict_in_chunks))
     metric = built.metric.replayed(portable=True)
     place = "states that it takes" if around is None else "an operator's predictions"
     path.parent.mkdir(parents=True, exist_ok=True)  # If this fails, let it be before the solves.
@@ -136,13 +128,13 @@ def save_problem(
     content = {
         "problem": problem.discrete,
         "scales": problem.scales,
-        "responses": problem.responses,
+        "responses": problem.survey().responses,
         "held_fixed": problem.held_fixed,
         "preconditioner": design.preconditioner,
         "norm": design.norm,
         "schur_weight": design.schur_weight,
         "metric": metric,
-        "linearised_at": place if metric.preconditioners and problem.jacobian_reads_state else None,
+        "linearised_at": place if metric.preconditioners and problem.survey().reads_state else None,
         "tests": list(_solve_tests(problem, test_samples)),
         "test_samples": test_samples,
     }
@@ -160,7 +152,8 @@ def _check_content(problem: BaseProblem, loss: str, test_samples: int) -> None:
     if loss not in (names := [*NORMS, "plain"]):
         raise InputError(f"The loss {loss!r} cannot be saved. Use one of {names}.")
     for name, sampler in problem.discrete.samplers.items():
-        if not any(type(sampler) is record.make for record in SAMPLERS):
+        source = sampler.source if isinstance(sampler, MappedSampler) else sampler
+        if not any(type(source) is record.make for record in SAMPLERS):
             raise InputError(
                 f"The distribution of '{name}' is Python code, which cannot be saved. Draw many "
                 "samples from it, and pass them to fx.Empirical."
@@ -191,18 +184,7 @@ def _solve_tests(problem: BaseProblem, count: int) -> Iterator[References]:
 
 def load_problem(path: str | Path) -> SavedProblem:
     """The problem that ``Problem.save`` wrote, for ``fx.train``. Loading runs no code."""
-    content = PROBLEM.read(path)
-    return SavedProblem(
-        content["problem"],
-        content["scales"],
-        content["responses"],
-        content["held_fixed"],
-        Design(content["preconditioner"], content["norm"], content["schur_weight"]),
-        content["metric"],
-        content["linearised_at"],
-        content["tests"],
-        content["test_samples"],
-    )
+    return SavedProblem(PROBLEM.read(path))
 
 
 def save_on_any_rank(write: Callable[[Path, bool], None], path: Path, overwrite: bool) -> None:
@@ -233,13 +215,13 @@ def _is_written(write: Callable[[Path, bool], None], path: Path) -> bool:
 
 
 def _outline(saved: SavedProblem) -> tuple[object, ...]:
-    stepping = saved.discrete.horizon, saved.signature.feedback
-    states = [values.shape for values in saved.responses.states.values()]
+    stepping = saved.discrete.horizon, saved.signature.stepping
+    states = [values.shape for values in saved.survey().responses.states.values()]
     return saved.design, saved.test_samples, list(saved.scales), saved.held_fixed, stepping, states
 
 
 def _losses(saved: SavedProblem) -> Tensor:
     """Numbers that depend on the form, the distributions, the scales and the preconditioner."""
-    inputs = saved.responses.inputs
-    states = {name: x.roll(1, dims=0) / 2 for name, x in saved.responses.states.items()}
+    inputs = saved.survey().responses.inputs
+    states = {name: x.roll(1, dims=0) / 2 for name, x in saved.survey().responses.states.items()}
     return saved.metric(saved.signature.stack(saved.discrete.residual(states, inputs)), inputs)

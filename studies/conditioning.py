@@ -8,9 +8,9 @@ from torch import Tensor
 import fxpils as fx
 from fxpils.core import batches
 from fxpils.core.maps import TwoWayMap
+from fxpils.core.system import System
 from fxpils.solvers.conditioning import condition_number
 from fxpils.solvers.preconditioners import LU, block_norm
-from fxpils.solvers.system import System
 from studies.data import Spec, problem_of
 from studies.methods import Blend
 from studies.page import Page
@@ -40,7 +40,9 @@ class Condition(NamedTuple):
 
     def measure(self) -> float:
         problem = problem_of(self.spec)
-        system = problem.linearize(*(batches.select(f, [0]) for f in problem.typical()))
+        system = problem.solver.linearize(
+            *(batches.select(f, [0]) for f in problem.survey().typical())
+        )
         inverse = norm = None
         if self.loss == "blend":
             inverse = Blend(problem, self.value)

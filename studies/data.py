@@ -67,7 +67,7 @@ def on_training_set(store: Cache, spec: Spec, count: int, labelled: bool) -> Any
     _ = original.scales  # The copy keeps them once they are found, so all methods share them.
     problem, horizon = copy.copy(original), original.discrete.horizon
     if labelled:
-        later = [original.signature.advance(state, inputs) for state in states[:-1]]
+        later = [original.signature.stepping.advance(state, inputs) for state in states[:-1]]
         inputs, horizon = batches.concatenate([inputs, *later]), 1
         solutions, rows = batches.concatenate(states), {k: i for i, k in enumerate(_keys(inputs))}
         problem.solve = lambda given: batches.select(solutions, [rows[k] for k in _keys(given)])

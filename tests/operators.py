@@ -102,5 +102,5 @@ def untrained(problem, make=lambda problem: fx.LatticeNet(problem, width=8, dept
 def surveyed(problem, *make):
     """The same, with the proportion and the limits that a run would give it."""
     operator = operator_to_train(problem, untrained(problem, *make).model)
-    operator.survey(problem.discrete)
+    operator.set_limits(problem.discrete)
     return operator

@@ -68,12 +68,10 @@ def test_the_trunks_derivatives_agree_with_autograd(edge_value):
     def at(point):
         return network.functions(point[None])[0]
 
-    values, gradients, laplacians = baselines.derivatives.basis_derivatives(network, points)
+    values, gradients, seminorms = baselines.derivatives.basis_derivatives(network, points)
     torch.testing.assert_close(values, network.functions(points))
     torch.testing.assert_close(gradients.permute(1, 2, 0), vmap(jacrev(at))(points))
-    torch.testing.assert_close(
-        laplacians, vmap(jacrev(jacrev(at)))(points).diagonal(0, 2, 3).sum(2)
-    )
+    torch.testing.assert_close(seminorms, vmap(jacrev(jacrev(at)))(points).diagonal(0, 2, 3).sum(2))
 
 
 @pytest.mark.parametrize("name", ["allen-cahn", "stokes"])

@@ -110,7 +110,7 @@ def test_without_an_energy_the_loss_has_its_true_gradient(problem):
 
 def test_a_body_that_bends_gets_modes_and_its_strains_right():
     metrics = train(problem := beam(24, 3), steps=400).metrics
-    assert problem.responses.modes and "diagonal" in metrics["preconditioner"]
+    assert problem.survey().responses.modes and "diagonal" in metrics["preconditioner"]
     assert metrics["test_error"]["u"] < 0.05 and metrics["gradient_error"]["u"] < 0.05
 
 
@@ -237,5 +237,5 @@ def test_the_responses_hold_no_test_row_and_repeats_prove_nothing(square):
         (s.laplace - s.f * s.v) * dx, s.u, [s.wall], {"f": fx.Empirical(s.f, rows)}
     )
     (tested,) = problem.test_batches(8)
-    assert torch.cdist(problem.responses.inputs["f"], tested["f"]).min() > 1
-    assert not problem.responses.modes
+    assert torch.cdist(problem.survey().responses.inputs["f"], tested["f"]).min() > 1
+    assert not problem.survey().responses.modes

@@ -18,19 +18,22 @@ LAYERS = {
     "paths": "",
     "memory": "psutil",
     "ranks": "mpi4py",
-    "discrete": "",
-    "output": "discrete h5py matplotlib",
-    "preconditioners": "discrete petsc4py",
-    "files": "discrete preconditioners h5py",
-    "models": "discrete files",
-    "losses": "discrete preconditioners",
-    "saved": "discrete files models preconditioners losses",
-    "fem": "ranks discrete models preconditioners saved h5py " + " ".join(SOLVERS),
-    "training": "ranks files discrete output models preconditioners losses saved "
-    "psutil rich filelock",
-    "baselines": "discrete models preconditioners losses",
+    "core": "dolfinx",
+    "meshes": "ranks h5py " + " ".join(SOLVERS),
+    "inputs": "core dolfinx",
+    "solvers": "core inputs petsc4py",
+    "forms": "core inputs solvers " + " ".join(SOLVERS),
+    "base": "core inputs solvers",
+    "losses": "core inputs solvers base",
+    "networks": "core inputs base",
+    "files": "core inputs solvers networks h5py matplotlib",
+    "operator": "core inputs base networks files",
+    "saved": "ranks core inputs solvers base losses files operator",
+    "problem": "core inputs solvers forms base operator saved dolfinx ufl",
+    "training": "ranks core inputs base losses networks files operator saved psutil rich filelock",
+    "baselines": "core inputs base losses networks operator",
     "problems": "__init__ baselines dolfinx ufl mpi4py",
-    "cli": "ranks discrete output files models saved fem training baselines problems h5py tyro",
+    "cli": "ranks core meshes networks files operator saved training baselines problems h5py tyro",
     "__init__": "ranks",
     "__main__": "cli",
 }
@@ -52,7 +55,7 @@ def imports(module, lazy=True):
             assert not node.level, f"{module} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
             found |= {name if name in MODULES else node.module for name in names}
-        elif lazy or not isinstance(node, ast.FunctionDef):
+        elif lazy or not isinstance(node, ast.FunctionDef | ast.If):  # If: for type checkers.
             nodes += ast.iter_child_nodes(node)
     return found
 
@@ -96,7 +99,7 @@ def test_the_benchmark_problems_use_public_names_only():
 
 def test_the_solvers_load_only_where_they_are_needed():
     needing = {layer(module) for module in MODULES if loaded_by(module) & SOLVERS}
-    assert needing == {"preconditioners", "fem", "problems"}
+    assert needing == {"meshes", "solvers", "forms", "problem", "problems"}
 
 
 def test_help_loads_nothing_slow():

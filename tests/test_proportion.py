@@ -40,7 +40,7 @@ def membrane(term=lambda u, f, k: -f, edge=0.0, load=lambda f: fx.GaussianField(
     ],
 )
 def test_the_loads_are_read_from_the_residual(options, loads, odd):
-    found = find_proportion(membrane(**options))
+    found = find_proportion(membrane(**options).survey())
     assert (found and (found.loads, found.odd)) == (loads and (loads, odd))
 
 

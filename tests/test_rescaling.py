@@ -18,7 +18,7 @@ from ufl import div, dot, grad, inner
 
 import fxpils as fx
 from fxpils.forms.spaces import mesh_nodes
-from fxpils.solvers import policy
+from fxpils.solvers import factorisation
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*barely beats")
 SENSORS = np.random.default_rng(0).random((20, 2))
@@ -182,7 +182,7 @@ def test_reported_errors_follow(make, units):
 @pytest.mark.parametrize("units", EXTREMES)
 def test_iterative_solves_follow(make, units, monkeypatch):
     expected = plain(make)[0]["solution"]
-    monkeypatch.setattr(policy, "LARGEST_FACTORISATION", {2: 0})
+    monkeypatch.setattr(factorisation, "LARGEST_FACTORISATION", {2: 0})
     assert_same(observed(make, units)[1], {"solution": expected})
 
 

@@ -158,7 +158,7 @@ def test_what_cannot_be_saved_is_refused_before_the_test_solves(problems, tmp_pa
 
 def test_a_failed_solve_costs_a_saved_problem_only_its_sample(problems, tmp_path, monkeypatch):
     problem = problems["nonlinear"]
-    assert problem.responses  # Its solves are not to be counted.
+    assert problem.survey().responses  # Its solves are not to be counted.
     whole, solve, calls = problem.references(0, 4), problem.newton.solve, itertools.count()
 
     def flaky(*arguments):

@@ -12,7 +12,7 @@ from ufl import div, dot, dx, grad, inner, sym
 
 import fxpils as fx
 from fxpils.core import batches
-from fxpils.solvers import factorisation, krylov, newton, policy
+from fxpils.solvers import factorisation, krylov, newton
 from fxpils.solvers.factorisation import Factorisation
 
 
@@ -53,7 +53,7 @@ def assert_same(first, second):
 
 @pytest.fixture
 def too_large(monkeypatch):
-    return lambda: monkeypatch.setattr(policy, "LARGEST_FACTORISATION", {2: 0})
+    return lambda: monkeypatch.setattr(factorisation, "LARGEST_FACTORISATION", {2: 0})
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -66,7 +66,9 @@ def test_factors_follow_a_jacobian_that_changes_its_kind(
     problem, inverse = transport(square(16), sign), None
     right = np.random.default_rng(0).standard_normal(problem.signature.size)
     for c, k in cases:
-        system = problem.linearize({"u": right[None]}, {"c": [[c]], "k": k + 0 * right[None]})
+        system = problem.solver.linearize(
+            {"u": right[None]}, {"c": [[c]], "k": k + 0 * right[None]}
+        )
         inverse = inverse or Factorisation(system)
         inverse.update(system)
         matrix = system.regular(pin=True)

@@ -236,7 +236,7 @@ def test_a_singular_sample_is_left_out_of_its_step(square):
     problem = fx.Problem((s.c * s.laplace - s.f * s.v) * ufl.dx, s.u, [s.wall], inputs)
     loss, zero = fx.PreconditionedLoss(problem), {"u": torch.zeros(1, 49)}
     norm = solution_norm(problem.signature, problem.scales)
-    loss.metric = IndividualMetric(lambda sample: problem.linearize(zero, sample), norm, 100)
+    loss.metric = IndividualMetric(lambda sample: problem.solver.linearize(zero, sample), norm, 100)
     cut = 0.3
     operator = train(problem, loss=loss, steps=60, rate=0.1)
     assert operator.metrics["skipped_samples"] > 60 and operator.metrics["skipped_steps"] == 0
@@ -324,7 +324,7 @@ def test_preconditioner_cures_the_stall_on_stokes():
 
 @pytest.mark.parametrize(("dofs", "count"), [(10**9, 256), (49 * 30, 24), (49, 8)])
 def test_the_default_test_is_smaller_on_a_large_mesh(problem, monkeypatch, dofs, count):
-    monkeypatch.setattr("fxpils.core.problem.TESTED_DOFS", dofs)
+    monkeypatch.setattr("fxpils.base.TESTED_DOFS", dofs)
     with pytest.warns(match="Training failed"):
         metrics = train(problem, steps=1, test_samples=None).metrics
     assert metrics["tested_samples"] == metrics["configuration"]["test_samples"] == count

@@ -1,20 +1,19 @@
 """The energy of a symmetric positive definite problem, in a polynomial's inner product."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from scipy.sparse.linalg import splu
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.maps import SparseMap
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 
 
-def require_one_matrix(problem: Any, method: str) -> None:
-    if problem.jacobian_reads or len(problem.signature.stacked_parts()) > 1:
+def require_one_matrix(problem: BaseProblem, method: str) -> None:
+    if problem.solver.reads or len(problem.signature.stacked_parts()) > 1:
         raise InputError(
             f"{method} needs a linear problem with one unknown and the same matrix for every "
             "sample, such as Poisson's. Use the preconditioned loss for this one."
@@ -32,10 +31,12 @@ class EnergyLoss(nn.Module):
         degree: The polynomial's degree. Zero gives the plain energy.
     """
 
-    def __init__(self, problem: Any, degree: int = 16) -> None:
+    def __init__(self, problem: BaseProblem, degree: int = 16) -> None:
         super().__init__()
         require_one_matrix(problem, "The energy loss")
-        system = problem.linearize(*(batches.select(f, [0]) for f in problem.typical()))
+        system = problem.solver.linearize(
+            *(batches.select(f, [0]) for f in problem.survey().typical())
+        )
         matrix, free = system.jacobian, system.free
         # With a symmetric ordering and no pivoting, the pivots have the eigenvalues' signs.
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0}

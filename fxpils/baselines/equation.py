@@ -45,6 +45,8 @@ def input_dofs(signature: Signature, nodes: np.ndarray) -> dict[str, Table]:
     first = signature.stacked_parts()[0]
     if any(len(layout.parts) > 1 for layout in (signature.inputs | signature.unknowns).values()):
         raise InputError("A strong form cannot read a mixed space. Use one Function a quantity.")
+    if signature.view is not signature:
+        raise InputError("A strong form needs values at nodes. Use Lagrange elements.")
     dofs = {}
     for name, layout in signature.inputs.items():
         (part,) = layout.parts

@@ -9,7 +9,7 @@ from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.inputs.scales import Scaling
 from fxpils.losses.preconditioned import PreconditionedLoss
-from fxpils.networks.network import Network
+from fxpils.networks.network import Fielded, Network
 
 
 class LastLayer(Network):
@@ -23,14 +23,16 @@ class LastLayer(Network):
 
     rate = 2e-2
 
-    def __init__(self, problem: Any, network: Any, preconditioner: Any = "auto") -> None:
+    def __init__(self, problem: Fielded, network: Any, preconditioner: Any = "auto") -> None:
         if isinstance(problem, Signature):
             raise InputError(
                 "A last-layer preconditioner belongs to one mesh. Train a new operator there."
             )
         require_one_matrix(problem, "A last-layer preconditioner")
+        if problem.signature.view is not problem.signature:
+            raise InputError("A last layer needs values at nodes. Use Lagrange elements.")
         super().__init__(problem, network=type(network).__name__)
-        inputs = problem.discrete.survey(Stream.SURVEY.generator())
+        inputs = problem.discrete.many(Stream.SURVEY.generator())
         loss = PreconditionedLoss(problem, preconditioner, "euclidean")
         self.network, (self._inverse, _) = network, loss.metric.maps(inputs)
         ((self._name, layout),) = self.signature.unknowns.items()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.baselines.derivatives import basis_derivatives
 from fxpils.baselines.equation import Equation, Jet, input_dofs
 from fxpils.core.maps import Table
@@ -28,7 +29,7 @@ class CollocationLoss(nn.Module):
     """
 
     def __init__(
-        self, problem: Any, network: DeepONet, equation: Equation, points: int | None = None
+        self, problem: BaseProblem, network: DeepONet, equation: Equation, points: int | None = None
     ) -> None:
         super().__init__()
         self.network, self._equation, self._count = network, equation, points
@@ -64,7 +65,7 @@ class CollocationLoss(nn.Module):
 
     def jets(self, inputs: Fields, points: Tensor) -> dict[str, Jet]:
         """Each unknown and its derivatives at any points, in physical units."""
-        values, gradients, laplacians = basis_derivatives(self.network, points)
+        values, gradients, seminorms = basis_derivatives(self.network, points)
         standardized = {n: s.standardize(inputs[n]).to(points) for n, s in self._scalings.items()}
         coefficients, jets = self.network.coefficients(standardized), {}
         for name, weights in zip(self._signature.unknowns, coefficients, strict=True):
@@ -74,6 +75,6 @@ class CollocationLoss(nn.Module):
             jets[name] = Jet(
                 torch.einsum("bck,nk->bnc", weights, values) + offset,
                 torch.einsum("bck,dnk->bncd", weights, gradients),
-                torch.einsum("bck,nk->bnc", weights, laplacians),
+                torch.einsum("bck,nk->bnc", weights, seminorms),
             )
         return jets

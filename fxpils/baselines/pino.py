@@ -1,11 +1,10 @@
 """PINO's loss (Li et al., 2024): the strong residual by central differences."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.baselines.equation import Equation, Jet, input_dofs
 from fxpils.core.lattice import grid_of
 from fxpils.core.maps import Table
@@ -18,7 +17,7 @@ class DifferenceLoss(nn.Module):
 
     description = "none (PINO: the strong form by central differences)"
 
-    def __init__(self, problem: Any, equation: Equation) -> None:
+    def __init__(self, problem: BaseProblem, equation: Equation) -> None:
         super().__init__()
         self._signature, self._equation = problem.signature, equation
         part, *others = self._signature.stacked_parts()

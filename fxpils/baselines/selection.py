@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fxpils.base import BaseProblem
 from fxpils.baselines.energy import EnergyLoss
 from fxpils.baselines.equation import Equation
 from fxpils.baselines.last_layer import LastLayer
@@ -28,7 +29,7 @@ RANDOM_POINTS = 1024
 
 def select(
     loss: str,
-    problem: Any,
+    problem: BaseProblem,
     model: Any = None,
     *,
     equation: Equation | None = None,

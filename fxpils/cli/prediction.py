@@ -151,7 +151,7 @@ def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
 
 def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, list[np.ndarray]]:
     """Each step's ``(batch, dofs)`` values of the inputs that change during a roll-out."""
-    if not signature.feedback:
+    if not signature.stepping:
         raise InputError("This operator is no time step. Leave out --steps.")
     if steps < 1:
         raise InputError(f"--steps is {steps}. Ask for at least one.")
@@ -162,7 +162,7 @@ def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, lis
             values = values[..., None]
         if values.ndim != 3:
             fixed[name] = as_field(values, layout, name).numpy()
-        elif name in signature.feedback:
+        elif name in signature.stepping.states:
             raise InputError(f"'{name}' is the initial state. Shape it (samples, {layout.size}).")
         elif values.shape[1] not in (1, steps):
             raise InputError(
@@ -173,7 +173,9 @@ def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, lis
             series[name] = values.repeat(steps // values.shape[1], axis=1)
 
     # As many rows as steps may be samples or a series. Only the other inputs can tell.
-    unclear = [n for n, v in fixed.items() if len(v) == steps > 1 and n not in signature.feedback]
+    unclear = [
+        n for n, v in fixed.items() if len(v) == steps > 1 and n not in signature.stepping.states
+    ]
     samples = {len(v) for n, v in (fixed | series).items() if n not in unclear} - {1}
     if unclear and not samples:
         size = signature.inputs[unclear[0]].size

@@ -15,14 +15,15 @@ CANDIDATE_CELLS = 12
 
 @dataclass(eq=False)
 class Nodes:
-    """The nodes of a scalar Lagrange space, continuous or not, or of a mesh's geometry.
+    """The nodes of a scalar space, continuous or not, or of a mesh's geometry.
 
     Attributes:
         points: Coordinates, ``(nodes, gdim)``.
         cells: The nodes of each cell in Basix's order, ``(cells, nodes per cell)``.
         reference: Where those nodes lie in the reference cell, ``(nodes per cell, tdim)``.
         cell_type: ``interval``, ``triangle``, ``quadrilateral``, ``tetrahedron`` or ``hexahedron``.
-        degree: The element's degree.
+        degree: The element's degree. At degree zero, a point takes the value of the nearest node.
+        submesh: The geometry that ``cells`` belong to, if it is not the problem's own mesh.
     """
 
     points: np.ndarray
@@ -30,6 +31,7 @@ class Nodes:
     reference: np.ndarray
     cell_type: str
     degree: int
+    submesh: "Nodes | None" = None
 
     @property
     def tdim(self) -> int:
@@ -41,7 +43,10 @@ class Nodes:
 
     def basis(self, reference: np.ndarray) -> np.ndarray:
         """The element's basis functions at points of the reference cell, ``(points, nodes)``."""
-        return self._derivative(reference, None)
+        if self.degree:
+            return self._derivative(reference, None)
+        distances = np.square(reference[:, None] - self.reference).sum(axis=2)
+        return np.eye(len(self.reference))[distances.argmin(axis=1)]
 
     def slopes(self, reference: np.ndarray) -> np.ndarray:
         """Their derivatives along each of that cell's axes, ``(tdim, points, nodes)``."""
@@ -63,16 +68,31 @@ class Nodes:
             polynomials(self.reference, None).T, polynomials(reference, axis).T
         ).T
 
-    def interpolation(self, target: "Nodes") -> sp.csr_array:
-        """The matrix from values at these nodes to values at other nodes on the same mesh."""
-        _, first = np.unique(target.cells, return_index=True)
-        cell, local = np.divmod(first, target.cells.shape[1])
-        weights = self.basis(target.reference).round(12)[local]
-        starts = np.arange(len(first) + 1) * weights.shape[1]
-        shape = (len(target.points), len(self.points))
-        matrix = sp.csr_array((weights.ravel(), self.cells[cell].ravel(), starts), shape)
-        matrix.eliminate_zeros()
-        return matrix
+    def on_facets(self, reference: np.ndarray) -> np.ndarray:
+        """Which of some points lie on each facet of the reference cell, ``(facets, points)``."""
+        others = 1 - (reference.sum(axis=1, keepdims=True) if self.is_simplex else reference)
+        return np.isclose(np.hstack([reference, others]), 0).T
+
+    def owners(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first cell of each node, and its number in there."""
+        return np.divmod(np.unique(self.cells, return_index=True)[1], self.cells.shape[1])
+
+    def matrix(self, cells: np.ndarray, weights: np.ndarray) -> sp.csr_array:
+        """The one whose rows hold ``(rows, nodes per cell)`` weights on the nodes of ``cells``."""
+        starts = np.arange(len(cells) + 1) * weights.shape[1]
+        entries = weights.ravel(), self.cells[cells].ravel(), starts
+        return sp.csr_array(entries, (len(cells), len(self.points)))
+
+
+def interpolation(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
+    """The matrix from values at ``nodes`` to those at other nodes, of the mesh or a submesh."""
+    ours, theirs = nodes.submesh or mesh, target.submesh or mesh
+    if ours is not theirs and not np.array_equal(ours.points, theirs.points):
+        return transfer(mesh, nodes, target)
+    cells, local = target.owners()
+    matrix = nodes.matrix(cells, nodes.basis(target.reference).round(12)[local])
+    matrix.eliminate_zeros()
+    return matrix
 
 
 def gauss_rule(mesh: Nodes, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -100,6 +120,7 @@ def metrics(
 
 def laplacian(mesh: Nodes, nodes: Nodes) -> sp.csr_array:
     """The matrix of ∫ ∇u·∇v, cell by cell."""
+    mesh = nodes.submesh or mesh
     reference, weights = gauss_rule(mesh, nodes.degree + (not mesh.is_simplex))
     slopes = nodes.slopes(reference)
     products = np.einsum("q,sqi,tqj->qstij", weights, slopes, slopes)
@@ -121,6 +142,7 @@ def transfer(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
 
     A node outside the mesh, as on a curved boundary, takes the polynomial of the nearest cell.
     """
+    mesh = nodes.submesh or mesh
     # A step towards one of its own cells puts a node on its own side of a slit.
     centres = np.empty_like(target.points)
     centres[target.cells] = target.points[target.cells].mean(axis=1, keepdims=True)
@@ -135,10 +157,7 @@ def transfer(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
         distance = np.maximum(-x.min(axis=1), beyond - 1)
         nearer = distance < best[lost]
         cells[lost[nearer]], best[lost[nearer]] = candidates[lost[nearer]], distance[nearer]
-    weights = nodes.basis(_pull_back(mesh, cells, target.points))
-    starts = np.arange(len(cells) + 1) * weights.shape[1]
-    shape = (len(cells), len(nodes.points))
-    return sp.csr_array((weights.ravel(), nodes.cells[cells].ravel(), starts), shape)
+    return nodes.matrix(cells, nodes.basis(_pull_back(mesh, cells, target.points)))
 
 
 def _pull_back(mesh: Nodes, cells: np.ndarray, points: np.ndarray) -> np.ndarray:

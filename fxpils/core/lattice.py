@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from fxpils.core.cells import Nodes, gauss_rule, metrics
-from fxpils.core.spaces import Part, nodes_of
+from fxpils.core.spaces import Part
 from fxpils.errors import InputError
 
 
@@ -59,8 +59,10 @@ class Grid:
 
 def grid_of(part: Part, user: str, remedy: str) -> Grid:
     """The grid of a part's nodes, or an error that tells who needs one and what to do."""
+    if part.nodes is None:
+        raise InputError(f"{user} needs values at nodes, which '{part.name}' has not. {remedy}")
     ticks, places = [], []
-    for x in nodes_of(part).points.T:
+    for x in part.nodes.points.T:
         distinct = np.unique(x)
         gaps = np.diff(distinct) > 1e-9 * np.ptp(x) + 1e-14 * np.abs(x).max()
         ticks.append(distinct[np.append(True, gaps)])
@@ -82,6 +84,7 @@ def moments(mesh: Nodes, nodes: Nodes, lattice: Lattice) -> sp.csr_array:
     Being integrals, they are the same on any mesh, coarser or finer than the lattice. They are
     scaled so that a field of ones gives one in the bulk of the domain.
     """
+    mesh = nodes.submesh or mesh
     corners = mesh.points[mesh.cells]
     spans = (np.ptp(corners, axis=1) / lattice.spacing).max(axis=1)
     orders = np.clip(np.ceil(2 * spans + 0.5), 1, 24).astype(int)
@@ -91,11 +94,8 @@ def moments(mesh: Nodes, nodes: Nodes, lattice: Lattice) -> sp.csr_array:
         shapes, basis = mesh.basis(reference), nodes.basis(reference)
         for cells, metric in metrics(mesh, np.flatnonzero(orders == order), reference):
             volumes = weights * np.sqrt(np.abs(np.linalg.det(metric)))
-            values = volumes[:, :, None] * basis
-            columns = np.broadcast_to(nodes.cells[cells, None], values.shape)
-            starts = np.arange(volumes.size + 1) * basis.shape[1]
-            shape = (volumes.size, len(nodes.points))
-            sampled = sp.csr_array((values.ravel(), columns.ravel(), starts), shape)
+            values = (volumes[:, :, None] * basis).reshape(volumes.size, -1)
+            sampled = nodes.matrix(cells.repeat(len(reference)), values)
             points = (shapes @ corners[cells]).reshape(volumes.size, -1)
             total = total + lattice.spline(points).T @ sampled
     coverage = total.sum(axis=1)

@@ -1,5 +1,7 @@
 """Inputs as users have them, brought into a layout's order."""
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -11,14 +13,18 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.cells import Nodes
-from fxpils.core.spaces import Fields, Layout, Part
+from fxpils.core.signature import Signature
+from fxpils.core.spaces import Element, Fields, Layout, Part
 from fxpils.errors import InputError
 
 # Relative to the distance to the next node. Coordinates that went through float32 pass.
 _TOLERANCE = 1e-2
 
+Given = Mapping[str, Any]
+"""Fields as tensors, arrays, Functions, Constants, numbers or formulas."""
 
-def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout], wide: bool = False) -> Fields:
+
+def as_fields(given: Given, layouts: dict[str, Layout], wide: bool = False) -> Fields:
     """Finite ``(batch, dofs)`` tensors of one batch size and dtype: float64 if ``wide``."""
     batches.check_names(given, layouts, "input")
     fields = {name: as_field(given[name], layout, name) for name, layout in layouts.items()}
@@ -31,6 +37,22 @@ def as_fields(given: Mapping[str, Any], layouts: dict[str, Layout], wide: bool =
     fields = batches.aligned(batches.checked(fields, layouts, "input"))
     batches.check_finite(fields)
     return fields
+
+
+def as_pair(solution: Given, inputs: Given, signature: Signature) -> tuple[Fields, Fields]:
+    """Both in one dtype and batch size, or an error that names the field at fault."""
+    fields: Fields = {}
+    roles = {"unknown": (solution, signature.unknowns), "input": (inputs, signature.inputs)}
+    for role, (given, layouts) in roles.items():
+        batches.check_names(given, layouts, role)
+        converted = {
+            # A training step has no time for more.
+            name: x if isinstance(x, Tensor) and x.ndim == 2 else as_field(x, layouts[name], name)
+            for name, x in given.items()
+        }
+        fields |= batches.checked(converted, layouts, role)
+    fields = batches.aligned(fields)
+    return {n: fields[n] for n in signature.unknowns}, {n: fields[n] for n in signature.inputs}
 
 
 def as_field(value: Any, layout: Layout, name: str) -> Tensor:
@@ -50,24 +72,22 @@ def as_field(value: Any, layout: Layout, name: str) -> Tensor:
     elif callable(value):
         value = _from_formula(value, layout, name)
     values = batches.as_tensor(value, name)
-    if values.ndim == 0:
-        return values.expand(1, layout.size)
     if values.ndim == 1 and layout.size == 1:
         return values[:, None]
-    if values.ndim == 1 and len(values) == sum(part.components for part in layout.parts):
-        component = np.empty(layout.size, int)
-        for i, dofs in enumerate(dofs for part in layout.parts for dofs in part.dofs.T):
-            component[dofs] = i
-        return values[None, component]
+    view = layout.view
+    if values.ndim == 0:
+        return layout.to_dofs(values.expand(1, view.size))
+    if values.ndim == 1 and len(values) == sum(part.components for part in view.parts):
+        return layout.to_dofs(values[None, view.component_of_dofs])
     return values[None] if values.ndim == 1 else values
 
 
 def _from_formula(formula: Any, layout: Layout, name: str) -> np.ndarray:
     """As in ``Function.interpolate``: from ``x`` of shape (3, points) to (components, points)."""
     field, first = np.zeros(layout.size), 0
-    components = sum(part.components for part in layout.parts)
-    for part in layout.parts:
-        points = _nodes(part, name).points
+    components = sum(part.components for part in layout.view.parts)
+    for part, view in zip(layout.parts, layout.view.parts, strict=True):
+        points = _nodes(view, name).points
         x = np.pad(points, ((0, 0), (0, 3 - points.shape[1]))).T
         values = batches.as_tensor(formula(x), name).numpy(force=True)
         if values.ndim == 0:
@@ -77,25 +97,51 @@ def _from_formula(formula: Any, layout: Layout, name: str) -> np.ndarray:
                 f"The function for '{name}' returns shape {values.shape} for x of shape "
                 f"{x.shape}; it should return {(components, len(points))}."
             )
-        field[part.dofs] = values.reshape(components, -1)[first : first + part.components].T
-        first += part.components
+        own = values.reshape(components, -1)[first : first + view.components]
+        field[part.dofs], first = part.to_dofs(own.T), first + view.components
     return field
 
 
 def _from_function(function: Any, layout: Layout, name: str) -> np.ndarray:
     """A DOLFINx ``Function``, whose mesh may be numbered differently."""
     pieces, field = list(_leaves(function)), np.zeros(layout.size)
-    found = [piece.function_space.dofmap.bs for piece in pieces]
-    if found != [part.components for part in layout.parts]:
+    found = [
+        math.prod(piece.ufl_shape) if part.element else piece.function_space.dofmap.bs
+        for piece, part in zip(pieces, itertools.cycle(layout.parts))
+    ]
+    if found != (expected := [part.components for part in layout.view.parts]):
         raise InputError(
-            f"The Function for '{name}' has {found} components, not "
-            f"{[part.components for part in layout.parts]}. Use the space it had in training."
+            f"The Function for '{name}' has {found} components, not {expected}. Use the space it "
+            "had in training."
         )
     for piece, part in zip(pieces, layout.parts, strict=True):
         space = piece.function_space
+        if part.element:
+            field[part.dofs] = part.to_dofs(_evaluated(piece, part.element, name))
+            continue
+        if not space.element.interpolation_ident:
+            raise InputError(f"The Function for '{name}' has another element. Interpolate it.")
         order = match(part, space.tabulate_dof_coordinates(), name, space.dofmap.list)
         field[part.dofs] = batches.as_tensor(piece.x.array, name).view(-1, part.components)[order]
     return field
+
+
+def _evaluated(function: Any, element: Element, name: str) -> np.ndarray:
+    """A Function's values at the element's nodes, each taken in the cell that owns it."""
+    from dolfinx import mesh  # A Function has brought it along.
+
+    domain, own = function.function_space.mesh, element.polynomials
+    cells = np.arange(len(domain.geometry.dofmaps[0]), dtype=np.int32)
+    theirs = mesh.compute_midpoints(domain, domain.topology.dim, cells)[:, : own.points.shape[1]]
+    corners = own.points[own.cells]
+    distances, nearest = KDTree(theirs).query(corners.mean(axis=1))
+    if len(theirs) != len(corners) or (distances > np.ptp(corners, axis=1).max(axis=1) / 4).any():
+        raise InputError(
+            f"The Function for '{name}' is on another mesh. Interpolate it to the training mesh, "
+            "or move the operator to its mesh with operator.on(problem)."
+        )
+    points = np.pad(element.nodes.points, ((0, 0), (0, 3 - theirs.shape[1])))
+    return function.eval(points, nearest[element.nodes.owners()[0]]).reshape(len(points), -1)
 
 
 def _leaves(function: Any) -> Iterator[Any]:

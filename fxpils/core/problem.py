@@ -3,37 +3,28 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, unique
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fxpils import memory
 from fxpils.core import batches
+from fxpils.core.maps import SparseMap
 from fxpils.core.residual import BatchedForm
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
-from fxpils.errors import InputError, SolveError
-from fxpils.inputs.scales import Scale, levels
-from fxpils.inputs.survey import Responses
+from fxpils.core.stepping import check_roll_out
+from fxpils.errors import InputError
 
 WORKSPACE = 2**24
 """The most numbers in a temporary array; larger jobs go in pieces."""
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 256
 """The part of an array's distinct rows that is kept for the test, and its limit."""
-
-SCHUR_WEIGHT = 8.0
 TEST_BATCH = 8
-MOST_TEST_SAMPLES = 256
-# Over all samples, of up to that many time steps. Solving for them takes a few minutes.
-TESTED_DOFS, TESTED_STEPS = 8_000_000, 10
-LONGEST_ROLL_OUT = 100_000
-LARGEST_TEST = 1_000_000
 FEWEST_ROWS = 5
 """An input with fewer distinct rows is a list of cases, such as materials, and no data set."""
 
@@ -44,6 +35,17 @@ class Sampler(ABC):
     @abstractmethod
     def draw(self, count: int, rng: np.random.Generator) -> Tensor:
         """``(count, dofs)`` values in float64, on the CPU."""
+
+
+@dataclass(eq=False)
+class MappedSampler(Sampler):
+    """The values of another sampler, taken to the dofs by a linear map."""
+
+    source: Sampler
+    map: SparseMap
+
+    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
+        return self.map.apply(self.source.draw(count, rng)).contiguous()
 
 
 @dataclass(eq=False)
@@ -118,14 +120,6 @@ class References:
         return References(batches.select(self.inputs, rows), states, failures)
 
 
-def check_roll_out(steps: int, what: str) -> None:
-    if steps > LONGEST_ROLL_OUT:
-        raise InputError(
-            f"{what} is {steps:,} time steps, each a finite-element solve; the limit is "
-            f"{LONGEST_ROLL_OUT:,}. Use fewer and longer time steps."
-        )
-
-
 def batches_of_test(count: int) -> list[tuple[int, int]]:
     """The index and size of each batch that the first ``count`` test samples come in."""
     return list(enumerate(min(TEST_BATCH, count - start) for start in range(0, count, TEST_BATCH)))
@@ -198,23 +192,21 @@ class DiscreteProblem:
         """Samples without the rows that are held out for the test."""
         return _draw(self.training_samplers, count, rng)
 
-    def survey(self, rng: np.random.Generator) -> Fields:
+    def many(self, rng: np.random.Generator) -> Fields:
         """Enough samples to take statistics from, fewer on a large mesh."""
         return self.sample(int(np.clip(4e6 // self.signature.input_size, 16, 256)), rng)
 
     @torch.no_grad()
-    def survey_predictions(self, predict: Callable[[Fields], Fields]) -> tuple[Fields, Fields]:
+    def predictions(self, predict: Callable[[Fields], Fields]) -> tuple[Fields, Fields]:
         """Predictions and their inputs, shuffled; for a time step, at all ages of a roll-out."""
-        inputs = self.survey(Stream.PREDICTIONS.generator())
+        inputs = self.many(Stream.PREDICTIONS.generator())
         count = max(1, batches.batch_size(inputs) // self.horizon)
-        inputs, visited = batches.select(inputs, slice(count)), []
-        for _ in range(self.horizon):
-            solution = predict(inputs)
-            visited.append(inputs | solution)
-            inputs = self.signature.advance(solution, inputs)
-        order = torch.randperm(count * self.horizon, generator=torch.Generator().manual_seed(0))
-        fields = batches.select(batches.concatenate(visited), order)
-        return {name: fields[name] for name in solution}, {name: fields[name] for name in inputs}
+        stepping, generator = self.signature.stepping, torch.Generator().manual_seed(0)
+        solution, inputs = stepping.visited(
+            predict, batches.select(inputs, slice(count)), self.horizon
+        )
+        order = torch.randperm(count * self.horizon, generator=generator)
+        return batches.select(solution, order), batches.select(inputs, order)
 
     def test_inputs(self, index: int, count: int) -> Fields:
         """The first ``count`` samples of a batch of the test stream, which no seed changes."""
@@ -228,147 +220,10 @@ class DiscreteProblem:
         constraints = self.signature.constraints
         return {name: constraints[name].zero(form(fields)) for name, form in self.forms.items()}
 
+    def stacked_residual(self, state: Tensor, inputs: Fields) -> Tensor:
+        """The same with all unknowns side by side."""
+        return self.signature.stack(self.residual(self.signature.unstack(state), inputs))
+
 
 def _draw(samplers: dict[str, Sampler], count: int, rng: np.random.Generator) -> Fields:
     return {name: sampler.draw(count, rng) for name, sampler in samplers.items()}
-
-
-class BaseProblem(ABC):
-    """What losses and training need of a problem, be it made from a form or read from a file.
-
-    Attributes:
-        discrete: The problem as plain data.
-        signature: Its fields, their geometry and the constraints.
-        held_fixed: A description of each Function and Constant in the form that is no input.
-    """
-
-    discrete: DiscreteProblem
-    signature: Signature
-    held_fixed: list[str]
-
-    @property
-    @abstractmethod
-    def scales(self) -> dict[str, Scale]:
-        """An offset and a scale for each part."""
-
-    @property
-    @abstractmethod
-    def responses(self) -> Responses:
-        """States that it takes, and their modes. A problem saved in version 1 has no states."""
-
-    @property
-    def solves(self) -> int:
-        """How many solves, or roll-outs, the set-up has taken so far."""
-        return self.responses.solves
-
-    def rest(self) -> torch.Tensor:
-        """Each part's level at rest, stacked, ``(1, dofs)``."""
-        return torch.from_numpy(levels(self.signature, self.scales, "rest"))[None]
-
-    def typical(self) -> tuple[Fields, Fields]:
-        """States and their inputs, to linearise at. Where no state matters, a whole survey."""
-        if self.jacobian_reads_state:
-            return self.responses.states, self.responses.inputs
-        inputs = self.discrete.survey(Stream.JACOBIANS.generator())
-        return self.signature.unstack(self.rest().expand(batches.batch_size(inputs), -1)), inputs
-
-    @property
-    @abstractmethod
-    def jacobian_reads(self) -> set[str]:
-        """The names of the inputs and unknowns that ``linearize`` depends on."""
-
-    @abstractmethod
-    def linearize(self, solution: Fields, inputs: Fields) -> Any:
-        """The system that a preconditioner is built from."""
-
-    @abstractmethod
-    def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
-        """The finite-element solution of each sample."""
-
-    def trajectory(self, inputs: Fields, steps: int) -> list[Fields]:
-        """The finite-element solution after each of ``steps`` time steps."""
-        if steps < 1 or (steps > 1 and not self.signature.feedback):
-            raise InputError(
-                f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
-                "problem with feedback=."
-            )
-        check_roll_out(steps, "The trajectory")
-        solutions = [self.solve(inputs)]
-        if steps > 1:
-            size = (steps - 1) * sum(values.nbytes for values in solutions[0].values())
-            memory.require(size, f"A trajectory of {steps:,} steps", "Take fewer steps.")
-        while len(solutions) < steps:
-            inputs = self.signature.advance(solutions[-1], inputs)
-            solutions.append(self.solve(inputs))
-        return solutions
-
-    def references(self, index: int, count: int) -> References:
-        """The first ``count`` samples of one batch of the test stream, solved."""
-        inputs = self.discrete.test_inputs(index, count)
-        solved, failures = {}, {}
-        for position, sample in enumerate(batches.chunks(inputs, 1)):
-            try:
-                solved[position] = self.trajectory(sample, self.discrete.horizon)
-            except (SolveError, InputError) as error:
-                name = f"of test sample {index * TEST_BATCH + position}"
-                failures[position] = str(error).replace("of sample 0", name)
-        states = [batches.concatenate(step) for step in zip(*solved.values(), strict=True)]
-        return References(batches.select(inputs, list(solved)), states, failures)
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the residual is linear in the unknowns."""
-        return self.jacobian_reads.isdisjoint(self.signature.unknowns)
-
-    @property
-    def jacobian_reads_state(self) -> bool:
-        """Whether the Jacobian depends on the unknowns, or on those of the previous time step."""
-        return bool(self.jacobian_reads & {*self.signature.unknowns, *self.signature.feedback})
-
-    def test_size(self, wanted: int | None) -> int:
-        """The number of test samples. A large mesh, where each is a dear solve, has fewer."""
-        if wanted and wanted > LARGEST_TEST:
-            raise InputError(
-                f"test_samples is {wanted:,}, each a finite-element solve; the limit is "
-                f"{LARGEST_TEST:,}. A few hundred are enough to measure the error."
-            )
-        each = self.signature.size * max(1, self.discrete.horizon / TESTED_STEPS)
-        affordable = int(TESTED_DOFS / each) // TEST_BATCH * TEST_BATCH
-        return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable)) if wanted is None else wanted
-
-    def schur_weight(self, wanted: float | None) -> float:
-        """The weight of a saddle point's constraint in the block norm."""
-        return SCHUR_WEIGHT if wanted is None else wanted
-
-    def stored_metric(self, design: Any) -> Any:
-        """The loss's P and B for those choices, if the problem brings them along."""
-        return None
-
-    def check_unchanged(self) -> None:  # noqa: B027
-        """Refuse to go on if ``discrete`` no longer matches what it was made from."""
-
-    def sample(self, n: int, seed: int | None = None, dtype: torch.dtype | None = None) -> Fields:
-        """``n`` random inputs, in torch's default dtype unless told otherwise."""
-        self.check_unchanged()
-        if n < 1:
-            raise InputError(f"Cannot draw {n} samples; ask for at least one.")
-        if (numbers := n * self.signature.input_size) > WORKSPACE:
-            memory.require(12 * numbers, f"Drawing {n:,} samples", "Draw fewer at a time.")
-        inputs = self.discrete.sample(n, Stream.USER.generator(seed))
-        return {k: v.to(dtype or torch.get_default_dtype()).contiguous() for k, v in inputs.items()}
-
-    def test_batches(self, n: int) -> Iterator[Fields]:
-        """The inputs of the first ``n`` samples that a run is tested on, in float64."""
-        return (self.discrete.test_inputs(index, size) for index, size in batches_of_test(n))
-
-    def residual(self, solution: Fields, inputs: Fields) -> Fields:
-        """The differentiable residual. Dirichlet values are imposed first; their rows are zero."""
-        return self.discrete.residual(*self.checked(solution, inputs))
-
-    def checked(self, solution: Fields, inputs: Fields) -> tuple[Fields, Fields]:
-        """Both in one dtype and batch size, or an error that names the field at fault."""
-        self.check_unchanged()
-        solution = batches.checked(solution, self.signature.unknowns, "unknown")
-        inputs = batches.checked(inputs, self.signature.inputs, "input")
-        fields = batches.aligned(solution | inputs)
-        return {name: fields[name] for name in solution}, {name: fields[name] for name in inputs}

@@ -71,16 +71,12 @@ def _boundary(mesh: Nodes) -> np.ndarray:
     grid = np.indices((9,) * mesh.tdim).reshape(mesh.tdim, -1).T / 8
     grid = grid[grid.sum(axis=1) <= 1] if mesh.is_simplex else grid
 
-    def on_facets(x: np.ndarray) -> np.ndarray:
-        others = 1 - (x.sum(axis=1, keepdims=True) if mesh.is_simplex else x)
-        return np.isclose(np.hstack([x, others]), 0).T
-
     # Two cells share a facet if the random labels of its nodes have the same sum.
     labels = np.random.default_rng(0).integers(2**56, size=len(mesh.points))[mesh.cells]
-    sums = on_facets(mesh.reference).astype(np.int64) @ labels.T
+    sums = mesh.on_facets(mesh.reference).astype(np.int64) @ labels.T
     _, facet, counts = np.unique(sums, return_inverse=True, return_counts=True)
     outer = (counts == 1)[facet].reshape(sums.shape)
-    pairs = zip(on_facets(grid), outer, strict=True)
+    pairs = zip(mesh.on_facets(grid), outer, strict=True)
     return np.concatenate([mesh.basis(grid[on]) @ mesh.points[mesh.cells[c]] for on, c in pairs])
 
 
@@ -107,7 +103,11 @@ def _dirichlet(name: str, signature: Signature) -> Iterator[tuple[np.ndarray, np
     for part in signature.unknowns[name].parts:
         for dofs in part.dofs.T:
             fixed = ~constraint.free[dofs]
-            yield nodes_of(part).points[fixed], data[dofs[fixed]]
+            points, values = nodes_of(part).points, data[dofs]
+            if part.element:  # A dof's sign and size come from its cell.
+                points = part.averaging @ points
+                values = np.column_stack([abs(values[:, :1]) / part.units, values[:, 1:]])
+            yield points[fixed], values[fixed]
 
 
 def _is_same_region(places: list[np.ndarray], *meshes: Nodes) -> bool:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from fxpils.core.cells import Nodes, laplacian
 from fxpils.core.constraints import Constraint
+from fxpils.core.lattice import in_unit_box
 from fxpils.core.maps import SparseMap
-from fxpils.core.spaces import Fields, Layout, Part, nodes_of
+from fxpils.core.spaces import Fields, Layout, Part, nodes_of, union
+from fxpils.core.stepping import Stepping
 
 
 @dataclass(eq=False)
@@ -57,6 +59,26 @@ class Signature:
     features: dict[str, np.ndarray]
     feedback: dict[str, str]
     physics: Physics | None = None
+
+    @cached_property
+    def stepping(self) -> Stepping:
+        return Stepping(self.feedback)
+
+    @cached_property
+    def view(self) -> "Signature":
+        """The fields as networks see them, as values at nodes. Constraints stay with the dofs."""
+        if all(layout.view is layout for layout in (self.inputs | self.unknowns).values()):
+            return self
+        support = dict(self.support)
+        for name, layout in self.inputs.items():
+            if layout.view is not layout:
+                support[name] = union([layout.view_maps[1].matrix[support[name]].indices])
+        inputs, unknowns = ({n: f.view for n, f in x.items()} for x in (self.inputs, self.unknowns))
+        return replace(self, inputs=inputs, unknowns=unknowns, support=support, constraints={})
+
+    def viewed(self, inputs: Fields) -> Fields:
+        """Inputs as the values of ``view``."""
+        return {name: self.inputs[name].to_values(dofs) for name, dofs in inputs.items()}
 
     @property
     def size(self) -> int:
@@ -120,7 +142,7 @@ class Signature:
         level = like.new_zeros(len(like), self.unknowns[name].size)
         imposed = constraint.impose(level, inputs)
         for part in self.unknowns[name].parts:
-            for dofs in part.dofs.T:
+            for dofs in part.dofs.T if part.nodes else ():
                 if (given := imposed[:, dofs[~constraint.free[dofs]]]).numel():
                     low, high = given.aminmax(dim=1, keepdim=True)
                     level[:, dofs] = low.clamp(min=0) + high.clamp(max=0)
@@ -133,10 +155,6 @@ class Signature:
             for name, c in self.constraints.items()
         }
 
-    def advance(self, solution: Fields, inputs: Fields) -> Fields:
-        """The inputs of the next time step."""
-        return inputs | {name: solution[unknown] for name, unknown in self.feedback.items()}
-
     def squared_norms(self, solution: Fields) -> Fields:
         """The squared L² norm, ``(batch,)``, of each part of each unknown."""
         norms: Fields = {}
@@ -145,19 +163,33 @@ class Signature:
         return norms
 
     @cached_property
-    def laplacians(self) -> dict[str, SparseMap]:
-        """∫ ∇u·∇v between the nodes of each part whose derivatives the form uses."""
+    def seminorms(self) -> dict[str, SparseMap]:
+        """For each part whose derivatives the form uses, the matrix of their squared L² norm.
+
+        The derivative is the element's own: its gradient, divergence or curl.
+        """
         used = self.physics.differentiated if self.physics else []
-        parts = [part for part in self.stacked_parts() if part.name in used]
-        return {part.name: SparseMap(laplacian(self.mesh, nodes_of(part))) for part in parts}
+        return {
+            p.name: SparseMap(
+                p.element.seminorm if p.element else laplacian(self.mesh, nodes_of(p))
+            )
+            for p in self.stacked_parts()
+            if p.name in used
+        }
 
     def squared_gradients(self, solution: Fields) -> Fields:
-        """The squared L² norm, ``(batch,)``, of the gradient of each of those parts."""
+        """That norm, ``(batch,)``, of each of those parts."""
         stacked, norms = self.stack(solution), {}
         for part in self.stacked_parts():
-            if part.name in self.laplacians:
+            if part.name in self.seminorms:
                 values = stacked[:, part.dofs.T].flatten(0, 1)
-                values = values - values.mean(dim=1, keepdim=True)  # Or 293 K would cancel.
-                products = values * self.laplacians[part.name](values)
+                if part.nodes:  # Or 293 K would cancel.
+                    values = values - values.mean(dim=1, keepdim=True)
+                products = values * self.seminorms[part.name](values)
                 norms[part.name] = products.reshape(len(stacked), -1).sum(dim=1).clamp(min=0)
         return norms
+
+    def wave(self, part: Part) -> np.ndarray:
+        """The dofs of half a wave of height one across the mesh."""
+        phases = 3 * in_unit_box(self.mesh, nodes_of(part).points).sum(axis=1, keepdims=True)
+        return part.to_dofs(np.cos(phases))

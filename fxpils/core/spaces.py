@@ -1,7 +1,7 @@
-"""What the numbers of a field mean: where its nodes are, and which dofs belong to which part."""
+"""Function spaces as plain data, and the values at nodes through which a network sees them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,15 +16,43 @@ Fields = dict[str, Tensor]
 
 
 @dataclass(eq=False)
+class Element:
+    """What the dofs of a space mean, if they are not values at nodes.
+
+    The matrices are those of one component of a blocked space. Values come node after node.
+
+    Attributes:
+        nodes: Basix's interpolation points.
+        volumes: The volume that each stands for.
+        to_values: Evaluation there.
+        to_dofs: Basix's interpolation, which undoes that.
+        polynomials: The nodes of a discontinuous Lagrange space that holds the element.
+        to_polynomials: Evaluation there.
+        derivative: Its own: ``gradient``, ``divergence`` or ``curl``.
+        seminorm: The matrix of that derivative's squared L² norm.
+    """
+
+    nodes: Nodes
+    volumes: np.ndarray
+    to_values: sp.csr_array
+    to_dofs: sp.csr_array
+    polynomials: Nodes
+    to_polynomials: sp.csr_array
+    derivative: str
+    seminorm: sp.csr_array
+
+
+@dataclass(eq=False)
 class Part:
     """A scalar, vector or tensor quantity: a whole field, or one sub-space of a mixed one.
 
     Attributes:
         name: The field's name, with ``[i]`` appended for a sub-space.
-        dofs: Its positions in the field, ``(nodes, components)``.
-        nodes: Where it lives, or ``None`` for a ``Constant``, which has one row of ``dofs``.
-        mass: The scalar mass matrix of ``nodes``; ``[[1]]`` for a ``Constant``.
+        dofs: Its positions in the field, ``(blocks, components)``. A ``Constant`` is one block.
+        nodes: Where the blocks lie, if they are values at nodes.
+        mass: The L² inner product between blocks; ``[[1]]`` for a ``Constant``.
         shape: That of its values in UFL, if known. A symmetric tensor has fewer components.
+        element: What the blocks are otherwise.
     """
 
     name: str
@@ -32,35 +60,78 @@ class Part:
     nodes: Nodes | None
     mass: sp.csr_array
     shape: tuple[int, ...] | None = None
+    element: Element | None = None
 
     @property
     def components(self) -> int:
         return self.dofs.shape[1]
 
+    @property
+    def view(self) -> "Part":
+        """The part as values at nodes, which ``to_values`` numbers."""
+        if not (element := self.element):
+            return self
+        dofs = np.arange(element.to_values.shape[0] * self.components)
+        mass = sp.diags_array(element.volumes, format="csr")
+        dofs = dofs.reshape(len(element.volumes), -1)
+        return replace(self, dofs=dofs, nodes=element.nodes, mass=mass, element=None)
+
+    @property
+    def volume(self) -> float:
+        return float((self.element.volumes if self.element else self.mass).sum())
+
+    @property
+    def units(self) -> np.ndarray:
+        """How large each block is in a field whose values are about one, ``(blocks, 1)``."""
+        if not self.element:
+            return np.ones((len(self.dofs), 1))
+        return abs(self.element.to_dofs).sum(axis=1)[:, None]
+
+    @property
+    def averaging(self) -> sp.csr_array:
+        """The mean, over the nodes that each block is interpolated from, of a value at those."""
+        if not self.element:
+            return sp.eye_array(len(self.dofs), format="csr")
+        weights, nodes = abs(self.element.to_dofs) / self.units, len(self.element.volumes)
+        entries = np.ones((weights.shape[1] // nodes, 1))
+        return sp.csr_array(weights @ sp.kron(sp.eye_array(nodes), entries))
+
+    def to_values(self, dofs: np.ndarray) -> np.ndarray:
+        """From ``(..., blocks, components)`` to the view's ``(..., nodes, components)``."""
+        if not self.element:
+            return dofs
+        values = _on_blocks(self.element.to_values, dofs)
+        return values.reshape(*dofs.shape[:-2], len(self.element.volumes), -1)
+
+    def to_polynomials(self, dofs: np.ndarray) -> np.ndarray:
+        """The same at the nodes of ``element.polynomials``, where it has an element."""
+        if not self.element:
+            return dofs
+        values = _on_blocks(self.element.to_polynomials, dofs)
+        return values.reshape(*dofs.shape[:-2], len(self.element.polynomials.points), -1)
+
+    def to_dofs(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of ``to_values``, for values that broadcast to the view's."""
+        shape = (*values.shape[:-2], *self.view.dofs.shape)
+        values = np.broadcast_to(values, shape)
+        if not self.element:
+            return values
+        return _on_blocks(self.element.to_dofs, values.reshape(*shape[:-2], -1, self.components))
+
+    def blocked(self, matrix: sp.sparray) -> sp.csr_array:
+        """A matrix on blocks, acting on each of their components."""
+        return sp.csr_array(sp.kron(matrix, sp.eye_array(self.components), format="csr"))
+
     def spread(self, matrix: sp.sparray, size: int) -> sp.csr_array:
-        """A matrix between nodes, acting on each component within a field of ``size`` dofs."""
-        blocks = sp.kron(matrix, sp.eye_array(self.components), format="coo")
-        dofs = self.dofs.ravel()
+        """A matrix between blocks, as one between the dofs of a field of ``size``."""
+        blocks, dofs = sp.kron(matrix, sp.eye_array(self.components), "coo"), self.dofs.ravel()
         return sp.csr_array((blocks.data, (dofs[blocks.row], dofs[blocks.col])), (size, size))
 
 
-def union(dofs: Iterable[np.ndarray]) -> np.ndarray:
-    """All those dofs, sorted. On a large mesh, counting is many times as fast as ``np.unique``."""
-    return np.flatnonzero(np.bincount(np.concatenate([np.empty(0, np.int64), *dofs])))
-
-
-def nodes_of(part: Part) -> Nodes:
-    """The nodes of a part that is known to be no ``Constant``."""
-    assert part.nodes is not None
-    return part.nodes
-
-
-def dof_volumes(parts: list[Part]) -> np.ndarray:
-    """The diagonal of the mass matrix, over the dofs that these parts make up."""
-    volumes = np.zeros(sum(part.dofs.size for part in parts))
-    for part in parts:
-        volumes[part.dofs] = part.mass.diagonal()[:, None]
-    return volumes
+def _on_blocks(matrix: sp.csr_array, x: np.ndarray) -> np.ndarray:
+    columns = np.moveaxis(x, -2, 0)
+    product = matrix @ columns.reshape(len(columns), -1)
+    return np.moveaxis(product.reshape(-1, *columns.shape[1:]), 0, -2)
 
 
 @dataclass(eq=False)
@@ -74,9 +145,69 @@ class Layout:
         return sum(part.dofs.size for part in self.parts)
 
     @cached_property
+    def view(self) -> "Layout":
+        """The field as values at nodes: itself, or else its parts' views one after another."""
+        if not any(part.element for part in self.parts):
+            return self
+        parts, start = [], 0
+        for view in (part.view for part in self.parts):
+            parts.append(
+                replace(view, dofs=start + np.arange(view.dofs.size).reshape(view.dofs.shape))
+            )
+            start += view.dofs.size
+        return Layout(parts)
+
+    @cached_property
+    def view_maps(self) -> tuple[SparseMap, SparseMap]:
+        """From the dofs to the values of ``view``, and back."""
+        there, back = [], []
+        for part in self.parts:
+            same, element = sp.eye_array(len(part.dofs)), part.element
+            there.append(part.blocked(element.to_values if element else same))
+            back.append(part.blocked(element.to_dofs if element else same))
+        order = np.argsort(np.concatenate([part.dofs.ravel() for part in self.parts]))
+        there, back = sp.block_diag(there, "csr")[:, order], sp.block_diag(back, "csr")[order]
+        return SparseMap(there), SparseMap(back)
+
+    def to_values(self, dofs: Tensor) -> Tensor:
+        return dofs if self.view is self else self.view_maps[0](dofs)
+
+    def to_dofs(self, values: Tensor) -> Tensor:
+        return values if self.view is self else self.view_maps[1](values)
+
+    @property
+    def component_of_dofs(self) -> np.ndarray:
+        """Counted through all parts."""
+        component, first = np.empty(self.size, np.int64), 0
+        for part in self.parts:
+            component[part.dofs] = first + np.arange(part.components)
+            first += part.components
+        return component
+
+    @cached_property
     def _masses(self) -> dict[str, SparseMap]:
         return {part.name: SparseMap(part.spread(part.mass, self.size)) for part in self.parts}
 
     def squared_norms(self, values: Tensor) -> Fields:
         """Each part's squared L² norm, ``(batch,)``, from the field's values."""
         return {name: (values * mass(values)).sum(1) for name, mass in self._masses.items()}
+
+
+def union(dofs: Iterable[np.ndarray]) -> np.ndarray:
+    """All those dofs, sorted. On a large mesh, counting is many times as fast as ``np.unique``."""
+    return np.flatnonzero(np.bincount(np.concatenate([np.empty(0, np.int64), *dofs])))
+
+
+def nodes_of(part: Part) -> Nodes:
+    """Those of the view of a part that is known to be no ``Constant``."""
+    nodes = part.element.nodes if part.element else part.nodes
+    assert nodes is not None
+    return nodes
+
+
+def dof_volumes(parts: list[Part]) -> np.ndarray:
+    """The volume that each dof stands for, over the dofs that these parts make up."""
+    volumes = np.zeros(sum(part.dofs.size for part in parts))
+    for part in parts:
+        volumes[part.dofs] = part.mass.diagonal()[:, None] * part.units**2
+    return volumes

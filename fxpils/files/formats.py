@@ -7,11 +7,11 @@ released schema needs a new version, and an upgrade from the last.
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Constraint, Gauge, Gauged
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
-from fxpils.core.problem import DiscreteProblem, References, RowSampler
+from fxpils.core.problem import DiscreteProblem, MappedSampler, References, RowSampler
 from fxpils.core.program import PointMap, Program
 from fxpils.core.residual import BatchedForm, MatrixTerm, QuadratureTerm, ScaledTerm, SparseTerm
 from fxpils.core.signature import Physics, Signature
-from fxpils.core.spaces import Layout, Part
+from fxpils.core.spaces import Element, Layout, Part
 from fxpils.files import version1
 from fxpils.files.container import Format, Record
 from fxpils.inputs.fields import GaussianSampler, SineSampler
@@ -40,8 +40,13 @@ FIELDS = (
     ),
     Record("fixed data", Physics, "form constants functions regions differentiated"),
     Record("field", Layout, "parts"),
-    Record("part", Part, "name dofs nodes mass shape"),
-    Record("nodes", Nodes, "points cells reference cell_type degree"),
+    Record("part", Part, "name dofs nodes mass shape element"),
+    Record(
+        "element",
+        Element,
+        "nodes volumes to_values to_dofs polynomials to_polynomials derivative seminorm",
+    ),
+    Record("nodes", Nodes, "points cells reference cell_type degree submesh"),
     Record("dirichlet", Constraint, "fixed values sources gauge"),
     Record("null space", Gauge, "modes means"),
     Record("matrix", SparseMap, "matrix"),
@@ -69,6 +74,7 @@ SAMPLERS = (
     Record("sine series", SineSampler, "weights points dofs offset"),
     Record("uniform", UniformSampler, "low high index log fixed"),
     Record("rows", RowSampler, "rows"),
+    Record("mapped samples", MappedSampler, "source map"),
 )
 _INTEGRAL = "names program derivatives supports size"
 FORMS = (

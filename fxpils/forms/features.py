@@ -10,11 +10,11 @@ import scipy.sparse as sp
 import ufl
 from dolfinx import fem, mesh
 
-from fxpils.core.cells import Nodes
+from fxpils.core.cells import Nodes, interpolation
 from fxpils.core.constraints import Constraint
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.forms.assembly import assemble_matrix
-from fxpils.forms.spaces import layout_of
+from fxpils.forms.spaces import layout_of, mesh_nodes
 from fxpils.solvers.petsc import PetscSolver
 
 # Screening lengths, as fractions of the side of a cube of the domain's volume.
@@ -29,14 +29,14 @@ def boundary_features(
     degree = min(2, max(1, *(part.nodes.degree for part in parts if part.nodes)))
     space = fem.functionspace(domain, ("Lagrange", degree))
     own = layout_of("features", fem.Function(space)).parts[0]
-    nodes = nodes_of(own)
+    nodes, geometry = nodes_of(own), mesh_nodes(domain)
     trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
     stiffness = assemble_matrix(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx)
 
     wall = np.zeros(len(own.dofs), bool)
     for part, name in parts.items():
         fixed = np.isin(part.dofs, constraints[name].fixed).any(axis=1)
-        wall |= nodes_of(part).interpolation(nodes) @ fixed > 1 - 1e-6
+        wall |= interpolation(geometry, nodes_of(part), nodes) @ fixed > 1 - 1e-6
 
     columns = []
     points = nodes.points - nodes.points.mean(axis=0)
@@ -50,7 +50,7 @@ def boundary_features(
         columns += [closeness, inward]
     features = np.concatenate(columns).T
     return {
-        part.name: (nodes.interpolation(nodes_of(part)) @ features).astype(np.float32)
+        part.name: (interpolation(geometry, nodes, nodes_of(part)) @ features).astype(np.float32)
         for part in parts
         if part.nodes
     }

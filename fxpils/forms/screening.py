@@ -1,7 +1,7 @@
 """Finds input samples that have no solution, before any training."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,6 +22,7 @@ from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, SolveError
 from fxpils.forms.assembly import Coefficient
 from fxpils.forms.compiler import discretize
+from fxpils.solvers.reference import ReferenceSolver
 
 VALUES_AT_ONCE = 2**21
 REMEDY = (
@@ -38,15 +39,13 @@ class Screen:
         discrete: The problem.
         blocks: Its residual form for each unknown.
         varying: Its unknowns and inputs.
-        start: Newton's first iterates for some inputs.
-        solve: The finite-element solutions for some inputs.
+        solver: Its solutions and first iterates.
     """
 
     discrete: DiscreteProblem
     blocks: dict[str, ufl.Form]
     varying: dict[str, Coefficient]
-    start: Callable[[Fields], Fields]
-    solve: Callable[[Fields], Fields]
+    solver: ReferenceSolver
 
     def check(self, inputs: Fields) -> Tensor:
         """Refuse what has no solution, and return the samples' ``loads`` at the first iterates."""
@@ -57,7 +56,7 @@ class Screen:
         if not summaries["finite"].all():
             suspect = batches.select(inputs, ~summaries["finite"])
             try:
-                self.solve(batches.select(suspect, [0]))
+                self.solver.solve(batches.select(suspect, [0]))
             except SolveError as error:
                 raise InputError(
                     f"The form is NaN or infinite for samples of {_ranges(list(inputs), suspect)}. "
@@ -65,7 +64,7 @@ class Screen:
                 ) from error
         for imbalance in summaries["imbalances"].T:
             if imbalance.any():  # The solve refuses it unless it is negligible.
-                self.solve(batches.select(inputs, [int(imbalance.argmax())]))
+                self.solver.solve(batches.select(inputs, [int(imbalance.argmax())]))
         return summaries["loads"]
 
     def loads(self, inputs: Fields, state: Fields) -> Tensor:
@@ -91,7 +90,7 @@ class Screen:
     def _summarise(self, inputs: Fields) -> Fields:
         """Whether each sample's residual is finite, its size, and its net sources by part."""
         signature = self.discrete.signature
-        residual = self.discrete.residual(self.start(inputs), inputs)
+        residual = self.discrete.residual(self.solver.first_iterates(inputs), inputs)
         loads = self._sizes(residual)
         imbalances = torch.zeros_like(loads)
         for name, constraint in signature.constraints.items():
@@ -109,7 +108,9 @@ class Screen:
         if form is None or not (causes := self._inputs_of(form, inputs)):
             return
         leading = discretize(form, self.varying)
-        values = (leading(self.start(chunk) | chunk) for chunk in self._chunks(inputs))
+        values = (
+            leading(self.solver.first_iterates(chunk) | chunk) for chunk in self._chunks(inputs)
+        )
         signs = torch.cat([self._signs(name, rows) for rows in values])
         if not (disputed := _disputed(signs)).any():
             return
@@ -117,7 +118,7 @@ class Screen:
         pair = batches.select(inputs, [int(entry.argmin()), int(entry.argmax())])
         if any(self.varying[unknown] in form.coefficients() for unknown in self.blocks):
             # The coefficient depends on the state, and a first iterate need not be physical.
-            signs = self._signs(name, leading(self.solve(pair) | pair))
+            signs = self._signs(name, leading(self.solver.solve(pair) | pair))
         if _disputed(signs).any():
             raise InputError(
                 f"The coefficient of the highest derivative of '{name}' changes sign with "

@@ -3,51 +3,52 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
-from dolfinx import fem
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fxpils.core.problem import (
-    Sampler,
-)
+from fxpils.core.problem import MappedSampler, Sampler
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
-from fxpils.forms.assembly import Coefficient
-from fxpils.forms.spaces import mesh_nodes
 
-Profile: TypeAlias = ArrayLike | fem.Function | Callable[[np.ndarray], np.ndarray]
+if TYPE_CHECKING:  # A saved problem has its samplers, and no FEniCSx.
+    from dolfinx.fem import Constant, Function
+
+Target: TypeAlias = "Function | Constant"
+Profile: TypeAlias = "ArrayLike | Function | Callable[[np.ndarray], np.ndarray]"
 """A number, one for each component, a ``Function`` or a function of position."""
 
 
 class Distribution(ABC):
     """Random values for ``target``, a ``Function`` or ``Constant`` of the form."""
 
-    def __init__(self, target: Coefficient) -> None:
-        if not isinstance(target, Coefficient):
+    def __init__(self, target: Target) -> None:
+        from dolfinx import fem
+
+        if not isinstance(target, fem.Function | fem.Constant):
             raise InputError(
                 f"{type(self).__name__} got a {type(target).__name__} as its first argument. "
                 "Pass the fem.Function or fem.Constant that the form uses."
             )
-        self.target = target
+        self.target, self._is_constant = target, isinstance(target, fem.Constant)
 
     @abstractmethod
     def sampler(self, layout: Layout) -> Sampler:
-        """What draws the values, given the target's layout."""
+        """What draws the target's dofs, given its layout."""
 
     @property
     def _components(self) -> int:
-        if isinstance(self.target, fem.Constant):
+        if self._is_constant:
             return self.target.value.size
-        return sum(leaf.block_size for leaf in leaves(self.target.ufl_element()))
+        elements = leaves(self.target.ufl_element())
+        return sum(e.block_size if e.sub_elements else e.reference_value_size for e in elements)
 
     @property
     def _sample_shape(self) -> tuple[int, ...]:
-        is_constant = isinstance(self.target, fem.Constant)
-        return (self.target.value if is_constant else self.target.x.array).shape
+        return (self.target.value if self._is_constant else self.target.x.array).shape
 
     def _per_component(self, values: Any, name: str) -> np.ndarray:
         array = as_finite(values, name)
@@ -59,48 +60,53 @@ class Distribution(ABC):
 class FieldDistribution(Distribution):
     """A distribution that varies over the mesh."""
 
-    def __init__(self, f: fem.Function) -> None:
+    def __init__(self, f: "Function") -> None:
         super().__init__(f)
-        if isinstance(f, fem.Constant):
+        if self._is_constant:
             raise InputError(
                 f"{type(self).__name__} varies in space, so it needs a fem.Function. "
                 "For a Constant, use Uniform, LogUniform or Sampled."
             )
-        self._mesh = mesh_nodes(f.function_space.mesh)
-        self._box = self._mesh.points.min(0), self._mesh.points.max(0)
+        geometry = f.function_space.mesh.geometry
+        self._points, self._cells = geometry.x[:, : geometry.dim].copy(), geometry.dofmaps[0]
+        self._box = self._points.min(0), self._points.max(0)
 
     def _profile(self, values: Profile, name: str) -> np.ndarray:
-        """A value for each component, or for each dof."""
-        space = self.target.function_space
-        if isinstance(values, fem.Function):
-            if values.function_space != space:
+        """A row with a value for each component, or the dofs of a Function."""
+        if space := getattr(values, "function_space", None):
+            if space != self.target.function_space:
                 raise InputError(f"{name} is in another space. Interpolate it into the input's.")
-            return as_finite(values.x.array, name)
-        if not callable(values):
+            function: Any = values
+        elif callable(values):
+            function = self.target.copy()
+            try:
+                function.interpolate(values)
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                raise InputError(
+                    f"{name} cannot be interpolated ({error}). Give numbers, a Function of the "
+                    "same space, or a function from x of shape (3, points) to (components, points)."
+                ) from error
+        else:
             return self._per_component(values, name)[None]
-        function = fem.Function(space)
-        try:
-            function.interpolate(values)
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            raise InputError(
-                f"{name} cannot be interpolated ({error}). Give numbers, a Function of the same "
-                "space, or a function from x of shape (3, points) to (components, points)."
-            ) from error
         return as_finite(function.x.array, name)
+
+
+def interpolated(sampler: Sampler, layout: Layout) -> Sampler:
+    """A sampler of the dofs, from one of the layout's view."""
+    return sampler if layout.view is layout else MappedSampler(sampler, layout.view_maps[1])
+
+
+def at_nodes(values: np.ndarray, layout: Layout) -> np.ndarray:
+    """A profile's value for each dof of the layout's view."""
+    if values.ndim == 2:
+        return values[0, layout.view.component_of_dofs]
+    return layout.to_values(torch.from_numpy(values)[None])[0].numpy()
 
 
 def leaves(element: Any) -> list[Any]:
     if element.is_mixed:
         return [leaf for sub_element in element.sub_elements for leaf in leaves(sub_element)]
     return [element]
-
-
-def component_of_dofs(layout: Layout) -> np.ndarray:
-    component, first = np.empty(layout.size, np.int64), 0
-    for part in layout.parts:
-        component[part.dofs] = first + np.arange(part.components)
-        first += part.components
-    return component
 
 
 def one_each(values: Any, name: str, count: int, item: str) -> np.ndarray:

@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 import torch
-from dolfinx import fem
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -19,9 +18,11 @@ from fxpils.errors import InputError
 from fxpils.inputs.distribution import (
     FieldDistribution,
     Profile,
+    Target,
     as_finite,
+    at_nodes,
     checked_bounds,
-    component_of_dofs,
+    interpolated,
     one_each,
     positive,
 )
@@ -168,12 +169,10 @@ class GaussianField(FieldDistribution):
 
     _uniform = _log = False
 
-    def __init__(
-        self, f: fem.Function, length: ArrayLike, mean: Profile = 0, std: ArrayLike = 1
-    ) -> None:
+    def __init__(self, f: Target, length: ArrayLike, mean: Profile = 0, std: ArrayLike = 1) -> None:
         super().__init__(f)
         lengths = positive(one_each(length, "length", len(self._box[0]), "axis"), "length")
-        cell_size = np.median(np.ptp(self._mesh.points[self._mesh.cells], axis=1), axis=0)
+        cell_size = np.median(np.ptp(self._points[self._cells], axis=1), axis=0)
         if (lengths < cell_size / 10).any():
             raise InputError(
                 f"length={lengths} is under a tenth of the typical cell's size, {cell_size}, so "
@@ -190,13 +189,16 @@ class GaussianField(FieldDistribution):
 
     def sampler(self, layout: Layout) -> Sampler:
         splines: list[sp.csr_array] = []
-        for part in layout.parts:
+        for part in layout.view.parts:
             splines += [self._lattice.spline(nodes_of(part).points)] * part.components
-        dofs = np.concatenate([part.dofs.T.ravel() for part in layout.parts])
+        dofs = np.concatenate([part.dofs.T.ravel() for part in layout.view.parts])
         to_dofs = SparseMap(sp.block_diag(splines, format="csr")[np.argsort(dofs)])
-        offset, scale = _at_dofs(self._offset, layout), _at_dofs(self._scale, layout)
-        return GaussianSampler(
-            self._factors, len(splines), to_dofs, offset, scale, self._uniform, self._log
+        offset, scale = at_nodes(self._offset, layout), at_nodes(self._scale, layout)
+        return interpolated(
+            GaussianSampler(
+                self._factors, len(splines), to_dofs, offset, scale, self._uniform, self._log
+            ),
+            layout,
         )
 
 
@@ -206,7 +208,7 @@ class LogNormalField(GaussianField):
     _log = True
 
     def __init__(
-        self, f: fem.Function, length: ArrayLike, median: Profile = 1, sigma: ArrayLike = 1
+        self, f: Target, length: ArrayLike, median: Profile = 1, sigma: ArrayLike = 1
     ) -> None:
         super().__init__(f, length)
         self._offset = np.log(positive(self._profile(median, "median"), "median"))
@@ -223,7 +225,7 @@ class BoundedField(GaussianField):
 
     _uniform = True
 
-    def __init__(self, f: fem.Function, length: ArrayLike, low: ArrayLike, high: ArrayLike) -> None:
+    def __init__(self, f: Target, length: ArrayLike, low: ArrayLike, high: ArrayLike) -> None:
         super().__init__(f, length)
         low, high = checked_bounds(
             self._per_component(low, "low"), self._per_component(high, "high")
@@ -240,7 +242,7 @@ class SineSeries(FieldDistribution):
 
     def __init__(
         self,
-        f: fem.Function,
+        f: Target,
         modes: int,
         decay: float = 0.5,
         amplitude: ArrayLike = 1,
@@ -270,15 +272,11 @@ class SineSeries(FieldDistribution):
 
     def sampler(self, layout: Layout) -> Sampler:
         low, high = (corner[self._axes] for corner in self._box)
-        points = [nodes_of(part).points[:, self._axes] for part in layout.parts]
-        return SineSampler(
+        points = [nodes_of(part).points[:, self._axes] for part in layout.view.parts]
+        sampler = SineSampler(
             self._weights,
             [(x - low) / (high - low) for x in points],
-            [part.dofs for part in layout.parts],
-            _at_dofs(self._offset, layout),
+            [part.dofs for part in layout.view.parts],
+            at_nodes(self._offset, layout),
         )
-
-
-def _at_dofs(values: np.ndarray, layout: Layout) -> np.ndarray:
-    """A value for each dof, from those or from a row with one for each component."""
-    return values if values.ndim == 1 else values[0, component_of_dofs(layout)]
+        return interpolated(sampler, layout)

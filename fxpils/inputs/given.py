@@ -12,8 +12,7 @@ from torch import Tensor
 from fxpils.core.problem import RowSampler, Sampler
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
-from fxpils.forms.assembly import Coefficient
-from fxpils.inputs.distribution import Distribution, as_rows
+from fxpils.inputs.distribution import Distribution, Target, as_rows
 
 
 @dataclass(eq=False)
@@ -38,7 +37,7 @@ class Sampled(Distribution):
     For a ``Constant`` it may also return ``(count, *shape)``.
     """
 
-    def __init__(self, f: Coefficient, function: Callable[[int, np.random.Generator], Any]) -> None:
+    def __init__(self, f: Target, function: Callable[[int, np.random.Generator], Any]) -> None:
         super().__init__(f)
         if not callable(function):
             raise InputError("Sampled needs a function(count, rng). For an array, use Empirical.")
@@ -54,7 +53,7 @@ class Empirical(Distribution):
     A run holds a fifth of the distinct rows out of training, and tests on those.
     """
 
-    def __init__(self, f: Coefficient, values: ArrayLike) -> None:
+    def __init__(self, f: Target, values: ArrayLike) -> None:
         super().__init__(f)
         self._rows = as_rows(values, self._sample_shape, "values")
         if not len(self._rows):

@@ -193,7 +193,7 @@ def survey_limits(
     predict: Callable[[Fields], Fields],
 ) -> dict[str, Limits]:
     """Each input part's limits. Those of a time step allow for the states that it predicts."""
-    signature, loads = problem.signature, size.loads if size else []
+    signature, loads = problem.signature.view, size.loads if size else []
     summaries = [
         Summary(signature, name, part, scales[part.name], materials(problem, name, part))
         for name, layout in signature.inputs.items()
@@ -202,6 +202,7 @@ def survey_limits(
 
     def summarise(inputs: Fields) -> Fields:
         sizes = size(inputs).numpy() if size and loads[0] in inputs else None
+        inputs = problem.signature.viewed(inputs)
         with np.errstate(all="ignore"):
             return {
                 s.part.name: torch.from_numpy(
@@ -214,11 +215,11 @@ def survey_limits(
     drawn: Fields = {}
     for names in [loads] * bool(loads) + [[n] for n in signature.inputs if n not in loads]:
         drawn |= batches.concatenate(map(summarise, _draws(problem, names)))
-    visited = _roll_outs(problem, predict, summarise) if signature.feedback else {}
+    visited = _roll_outs(problem, predict, summarise) if signature.stepping else {}
     limits, load_parts = {}, sum(s.name in loads for s in summaries)
     for summary in summaries:
         name, sampler = summary.part.name, problem.samplers[summary.name]
-        is_load, is_state = summary.name in loads, summary.name in signature.feedback
+        is_load, is_state = summary.name in loads, summary.name in signature.stepping.states
         seen = [drawn[name], visited[name]] if visited and (is_load or is_state) else [drawn[name]]
         most = np.max([_beyond(columns.numpy(), summary) for columns in seen], axis=0)
         found = _as_limits(most, summary)
@@ -240,7 +241,7 @@ def survey_limits(
 def materials(problem: DiscreteProblem, name: str, part: Part) -> np.ndarray | None:
     """The groups of a field with one random number for each material and component."""
     sampler = problem.samplers[name]
-    if not isinstance(sampler, UniformSampler) or name in problem.signature.feedback:
+    if not isinstance(sampler, UniformSampler) or name in problem.signature.stepping.states:
         return None
     labels = sampler.index[part.dofs] * part.components + np.arange(part.components)
     kinds, groups = np.unique(labels, return_inverse=True)
@@ -265,11 +266,15 @@ def _roll_outs(
     signature, rng = problem.signature, Stream.PREDICTIONS.generator(0, 0)
     count = int(np.clip(min(1024 / problem.horizon, NUMBERS_AT_ONCE / signature.size), 16, 256))
     inputs, keeps = problem.sample(count, rng), torch.arange(count)[:, None] % 2 == 0
+
+    def drive(step: int, inputs: Fields) -> Fields:
+        fresh = problem.sample(count, rng) if step else inputs
+        kept = {name: inputs[name] for name in signature.stepping.states}
+        return {name: inputs[name].where(keeps, fresh[name]) for name in fresh} | kept
+
     greatest = summarise(inputs)
-    for _ in range(problem.horizon):
-        solution, fresh = predict(inputs), problem.sample(count, rng)
-        inputs = signature.advance(solution, {n: inputs[n].where(keeps, fresh[n]) for n in fresh})
-        greatest = {name: new.fmax(greatest[name]) for name, new in summarise(inputs).items()}
+    for _, given in signature.stepping.run(predict, inputs, problem.horizon + 1, drive):
+        greatest = {name: new.fmax(greatest[name]) for name, new in summarise(given).items()}
     return greatest
 
 
@@ -352,7 +357,7 @@ def limits_from_scales(
     """Wide limits for an operator without a survey. Scales say nothing of roughness."""
     limits = {}
     samples = np.clip(4e6 // signature.input_size, 16, 256)  # Those that the scales came from.
-    for name, layout in signature.inputs.items():
+    for name, layout in signature.view.inputs.items():
         for part in layout.parts:
             scale, unbounded = scales[part.name], np.full(part.components, np.inf)
             ends = np.stack([scale.low, scale.high])
@@ -360,7 +365,11 @@ def limits_from_scales(
             width = ends[1] - ends[0]
             # A uniform number spans √12 spreads, and its samples come close to its bounds.
             is_uniform = (width < 4 * scale.scale) & (part.nodes is None)
-            share = 1.0 if name in signature.feedback else np.where(is_uniform, 14 / samples, 0.6)
+            share = (
+                1.0
+                if name in signature.stepping.states
+                else np.where(is_uniform, 14 / samples, 0.6)
+            )
             ends = ends + [[-1], [1]] * (share * width + ROUNDING * np.abs(ends))
             low, high = np.exp(ends) if scale.logarithmic else ends
             low, high = (-unbounded, unbounded) if name in loads else (low, high)
@@ -373,7 +382,7 @@ def moved_limits(
 ) -> dict[str, Limits]:
     """The limits on another mesh. Materials that cannot be found there share their range."""
     moved = dict(limits)
-    for name, layout in signature.inputs.items():
+    for name, layout in signature.view.inputs.items():
         for part in layout.parts:
             if (old := limits[part.name]).groups is None:
                 continue

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.maps import Table
-from fxpils.core.problem import BaseProblem, DiscreteProblem, Stream
+from fxpils.core.problem import DiscreteProblem, Stream
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Part
 from fxpils.inputs.scales import Scale, Scaling
+from fxpils.inputs.survey import Survey
 
 # Powers of two scale without rounding. An offset shows at the smallest, a higher power at the
 # largest, and a nonlinearity that fades at both ends in between.
@@ -47,32 +48,35 @@ class Proportion:
         return scales | linear
 
 
-def find_proportion(problem: BaseProblem) -> Proportion | None:
+def find_proportion(survey: Survey) -> Proportion | None:
     """The largest set of inputs that the residual shows the solution to be proportional to."""
-    discrete, signature, scales = problem.discrete, problem.signature, problem.scales
+    discrete, signature, scales = survey.discrete, survey.signature, survey.scales
     if any(constraint.values.values.any() for constraint in signature.constraints.values()):
         return None
     test = _HomogeneityTest(discrete, scales)
-    candidates = itertools.islice(_candidates(problem), MOST_CANDIDATES)
+    candidates = itertools.islice(_candidates(survey), MOST_CANDIDATES)
     if (loads := next((names for names in candidates if test(names, FACTORS)), None)) is None:
         return None
     parts = [(name, part) for name in loads for part in signature.inputs[name].parts]
     moments = {p.name: (scales[p.name].offset, scales[p.name].scale) for _, p in parts}
     if spanning := [(name, part) for name, part in parts if scales[part.name].logarithmic]:
-        survey = discrete.survey(Stream.SURVEY.generator())
+        many = discrete.many(Stream.SURVEY.generator())
         for name, part in spanning:
-            values = survey[name].numpy()[:, part.dofs]
+            values = part.to_values(many[name].numpy()[:, part.dofs])
             moments[part.name] = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
     magnitudes = {n: float(np.sqrt(np.square(np.hypot(*m)).mean())) for n, m in moments.items()}
     means = {name: mean for name, (mean, _) in moments.items()}
     return Proportion(loads, test(loads, -FACTORS), magnitudes, means)
 
 
-def _candidates(problem: BaseProblem) -> Iterator[list[str]]:
+def _candidates(survey: Survey) -> Iterator[list[str]]:
     """Sets of inputs, the largest first. Each has the Dirichlet data and the previous state."""
-    signature = problem.signature
-    needed = {*signature.feedback, *(n for c in signature.constraints.values() for n in c.sources)}
-    coefficients = problem.jacobian_reads if problem.is_linear else set()
+    signature = survey.signature
+    needed = {
+        *signature.stepping.states,
+        *(n for c in signature.constraints.values() for n in c.sources),
+    }
+    coefficients = survey.solver.reads if survey.is_linear else set()
     optional = [name for name in signature.inputs if name not in needed | coefficients]
     optional.sort(key=lambda name: -signature.inputs[name].size)
     for count in range(len(optional), -1 if needed else 0, -1):
@@ -87,7 +91,7 @@ class _HomogeneityTest:
         rng, count = Stream.CALIBRATION.generator(), len(FACTORS)
         self._problem, self._fields = problem, problem.sample(count, rng)
         for name, layout in problem.signature.unknowns.items():
-            noise = torch.from_numpy(rng.standard_normal((count, layout.size)))
+            noise = torch.from_numpy(rng.standard_normal((count, layout.view.size)))
             self._fields[name] = Scaling(layout, scales).restore(noise)
         self._plain = self._residual(self._fields)
 
@@ -117,6 +121,7 @@ class LoadSize:
     def __init__(self, proportion: Proportion, signature: Signature) -> None:
         self.loads, self._odd = proportion.loads, proportion.odd
         self._tables: dict[str, tuple[Table, ...]] = {}
+        self._layouts, signature = signature.inputs, signature.view
         columns = {name: np.zeros((3, signature.inputs[name].size)) for name in self.loads}
         for name, (roots, shapes, units) in columns.items():
             for part in signature.inputs[name].parts:
@@ -137,7 +142,7 @@ class LoadSize:
         squares, products = [], []
         for name, (weights, direction, _) in self._tables.items():
             # A square leaves the range of float32 soon.
-            weighted = inputs[name].to(torch.float64, copy=True)
+            weighted = self._layouts[name].to_values(inputs[name]).to(torch.float64, copy=True)
             weighted *= weights.like(weighted)
             squares.append(torch.linalg.vector_norm(weighted, dim=1).square())
             products.append(weighted.detach() @ direction.like(weighted))
@@ -148,7 +153,10 @@ class LoadSize:
 
     def usual(self, inputs: Fields) -> Fields:
         """The fixed, smooth load, whose size is one, in the dtype of ``inputs``."""
-        return {name: load.like(inputs[name]) for name, (*_, load) in self._tables.items()}
+        return {
+            name: self._layouts[name].to_dofs(load.like(inputs[name])[None])
+            for name, (*_, load) in self._tables.items()
+        }
 
 
 def _generic_field(signature: Signature, part: Part, index: int) -> np.ndarray:

@@ -40,10 +40,11 @@ class RangeCheck:
         limits: dict[str, Limits],
         size: LoadSize | None,
     ) -> None:
-        self.size, self._loads, self._feedback = (
-            size,
-            size.loads if size else [],
-            signature.feedback,
+        self.size, self._loads = size, size.loads if size else []
+        self.viewed, self._stepping, signature = (
+            signature.viewed,
+            signature.stepping,
+            signature.view,
         )
         self._at_once = max(1, NUMBERS_AT_ONCE // (signature.input_size + PROBES))
         self.states: list[tuple[Summary, Limits]] = []
@@ -77,6 +78,7 @@ class RangeCheck:
             return None
 
         with np.errstate(all="ignore"):
+            inputs = self.viewed(inputs)
             return batches.inspect(search, inputs if sizes is None else inputs | {_SIZES: sizes})
 
     def _complaint(self, inputs: dict[str, np.ndarray], first: int, when: str) -> str | None:
@@ -96,7 +98,11 @@ class RangeCheck:
                     cause = _cause(summary, found[sample], most, column, size)
                     where = f"of sample {first + sample}{when}"
                     return f"The input '{summary.part.name}' {where} {cause}"
-            if summary.part.dofs.size > 1 and not is_load and summary.name not in self._feedback:
+            if (
+                summary.part.dofs.size > 1
+                and not is_load
+                and summary.name not in self._stepping.states
+            ):
                 _warn_of_units(summary, found)
         return None
 
@@ -110,6 +116,7 @@ class Drift:
 
     def __init__(self, check: RangeCheck, initial: Fields) -> None:
         self._size, self._states, self._initial = check.size, check.states, initial
+        self._viewed = check.viewed
         self._driving: Any = 0.0
         self._started: Any = 0  # The step from which each sample's horizon counts.
         self._allowed: dict[str, Any] = {
@@ -122,7 +129,7 @@ class Drift:
             return None
         with torch.no_grad(), np.errstate(all="ignore"):
             reached = (
-                batches.inspect(self._ends, inputs)
+                batches.inspect(self._ends, self._viewed(inputs))
                 if sizes is None
                 else self._gain(inputs, sizes, step)
             )

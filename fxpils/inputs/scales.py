@@ -48,14 +48,14 @@ class Scale:
 
 def input_scales(signature: Signature, inputs: Fields) -> dict[str, Scale]:
     """Each input part's statistics over samples, on the dofs that the problem reads."""
-    scales = {}
+    scales, inputs, signature = {}, signature.viewed(inputs), signature.view
     for name, layout in signature.inputs.items():
         for part in layout.parts:
             read = signature.is_read[name][part.dofs].any(axis=1)
             dofs = part.dofs[read] if read.any() else part.dofs
             values = inputs[name].numpy()[:, dofs].reshape(-1, part.components)
             low, high = values.min(axis=0), values.max(axis=0)
-            logarithmic = name not in signature.feedback and _spans_decades(values)
+            logarithmic = name not in signature.stepping.states and _spans_decades(values)
             if logarithmic:
                 values = np.log(values)
             offset, spread = values.mean(axis=0), values.std(axis=0)
@@ -89,36 +89,37 @@ def unknown_scales(
     """
     scales = {}
     for part in parts:
-        values = solutions[:, part.dofs]
-        offset, spread = _moments(part, values)
+        values = part.to_values(solutions[:, part.dofs])
+        offset, spread = _moments(part, solutions)
         if is_flat(part, solutions):
-            size = np.abs(offset).max() or _moments(part, uncertainty()[:, part.dofs])[1]
+            size = np.abs(offset).max() or _moments(part, uncertainty())[1]
             spread = 1e-2 * size or 1.0  # With no term in its equations, it has no size at all.
-        scale = np.full(part.components, spread)
+        scale = np.full_like(offset, spread)
         scales[part.name] = Scale(offset, scale, False, values.min((0, 1)), values.max((0, 1)))
     return scales
 
 
 def is_flat(part: Part, solutions: np.ndarray) -> bool:
     """Whether a part is one constant in all of the stacked solutions."""
-    offset, spread = _moments(part, solutions[:, part.dofs])
+    offset, spread = _moments(part, solutions)
     return spread <= ROUNDING * np.abs(offset).max()
 
 
-def _moments(part: Part, values: np.ndarray) -> tuple[np.ndarray, float]:
-    weights = part.mass.diagonal() / part.mass.diagonal().sum()
+def _moments(part: Part, solutions: np.ndarray) -> tuple[np.ndarray, float]:
+    values, volumes = part.to_values(solutions[:, part.dofs]), part.view.mass.diagonal()
+    weights = volumes / volumes.sum()
     offset = weights @ values.mean(axis=0)
     return offset, np.sqrt(weights @ np.square(values - offset).mean(axis=(0, 2)))
 
 
 def is_logarithmic(layout: Layout, scales: dict[str, Scale]) -> bool:
-    return all(scales[part.name].logarithmic for part in layout.parts)
+    return all(scales[part.name].logarithmic and not part.element for part in layout.parts)
 
 
 def squared_units(signature: Signature, scales: dict[str, Scale]) -> dict[str, float]:
     """For each unknown part, the squared L² norm of a field of the size of its scale."""
     return {
-        part.name: float(part.mass.sum() * np.square(scales[part.name].scale).sum())
+        part.name: float(part.volume * np.square(scales[part.name].scale).sum())
         for part in signature.stacked_parts()
     }
 
@@ -129,7 +130,8 @@ def levels(
     """One of the unknowns' statistics, laid out over the stacked dofs."""
     values = np.empty(signature.size)
     for part in signature.stacked_parts():
-        values[part.dofs] = getattr(scales[part.name], which)
+        level = getattr(scales[part.name], which)
+        values[part.dofs] = part.units * level[0] if which == "scale" else part.to_dofs(level)
     return values
 
 
@@ -153,18 +155,20 @@ def relative(errors: Tensor, references: Tensor, unit: float) -> Tensor:
 
 
 class Scaling:
-    """The scales of one field's parts, laid out over its dofs."""
+    """Between a field's dofs and what a network sees of it: standardized values at nodes."""
 
     def __init__(self, layout: Layout, scales: dict[str, Scale]) -> None:
-        offset, scale, logarithmic = np.zeros((3, layout.size))
-        for part in layout.parts:
+        self._layout, self.size = layout, layout.view.size
+        offset, scale, logarithmic = np.zeros((3, self.size))
+        for part in layout.view.parts:
             offset[part.dofs] = scales[part.name].offset
             scale[part.dofs] = scales[part.name].scale
             logarithmic[part.dofs] = scales[part.name].logarithmic
         self._offset, self._scale = Table(offset), Table(scale)
         self._logarithmic = Table(logarithmic) if logarithmic.any() else None
 
-    def standardize(self, values: Tensor) -> Tensor:
+    def standardize(self, dofs: Tensor) -> Tensor:
+        values = self._layout.to_values(dofs)
         if self._logarithmic:
             logs = values.clamp(min=torch.finfo(values.dtype).tiny).log()
             values = torch.where(self._logarithmic.like(values) > 0, logs, values)
@@ -172,4 +176,5 @@ class Scaling:
 
     def restore(self, values: Tensor) -> Tensor:
         """Standardized values of an unknown, in physical units again."""
-        return torch.addcmul(self._offset.like(values), values, self._scale.like(values))
+        offset, scale = self._offset.like(values), self._scale.like(values)
+        return self._layout.to_dofs(torch.addcmul(offset, values, scale))

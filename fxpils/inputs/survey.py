@@ -1,10 +1,24 @@
 """What set-up measures on a problem: its scales, and states that it really takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from fxpils.core import batches
+from fxpils.core.problem import DiscreteProblem, Stream
+from fxpils.core.protocols import Solver
+from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.inputs.scales import Scale, input_scales, is_flat, levels, unknown_scales
+
+FIRST_SOLVES, MOST_SOLVES = 4, 32
+UNREPRESENTATIVE = 1e-3
+"""The first samples are not enough if their loads all stay under this fraction of the usual."""
 
 
 @dataclass(eq=False)
@@ -12,7 +26,7 @@ class Modes:
     """The leading shapes of one part, about its level at rest.
 
     Attributes:
-        shapes: ``(modes, the part's dofs)``, for a solution whose root mean square is one.
+        shapes: ``(modes, the view's values)``, for a solution whose root mean square is one.
         mean: Their mean coefficients. A start there is on the responses' own branch.
         size: That root mean square, for a usual sample.
         reach: How far its logarithm strays from the usual one.
@@ -45,3 +59,97 @@ class Responses:
     solves: int
     modes: dict[str, Modes]
     has_few_numbers: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """A problem with what has been measured on it: all that a loss and a network are built from.
+
+    Attributes:
+        discrete: The problem as plain data.
+        solver: Its solves and Jacobians.
+        scales: An offset and a scale for each part.
+        responses: States that it takes. A problem saved in version 1 has none.
+        is_linear: Whether the residual is linear in the unknowns.
+    """
+
+    discrete: DiscreteProblem
+    solver: Solver
+    scales: dict[str, Scale]
+    responses: Responses
+    is_linear: bool
+
+    @property
+    def signature(self) -> Signature:
+        return self.discrete.signature
+
+    @property
+    def reads_state(self) -> bool:
+        """Whether the Jacobian depends on the unknowns, or on those of the previous time step."""
+        return bool(self.solver.reads & {*self.signature.unknowns, *self.signature.stepping.states})
+
+    def rest(self) -> Tensor:
+        """Each part's level at rest, stacked, ``(1, dofs)``."""
+        return torch.from_numpy(levels(self.signature, self.scales, "rest"))[None]
+
+    def at_rest(self, inputs: Fields) -> Fields:
+        """That state, for each of some samples."""
+        return self.signature.unstack(self.rest().expand(batches.batch_size(inputs), -1))
+
+    def typical(self) -> tuple[Fields, Fields]:
+        """States and their inputs, to linearise at. Where no state matters, many samples."""
+        if self.reads_state:
+            return self.responses.states, self.responses.inputs
+        inputs = self.discrete.many(Stream.JACOBIANS.generator())
+        return self.at_rest(inputs), inputs
+
+
+class Screening(Protocol):
+    """Finds the size of the residual in each part's equations, ``(samples, parts)``."""
+
+    def check(self, inputs: Fields) -> Tensor:
+        """At the first iterates. It refuses samples that have no solution."""
+
+    def loads(self, inputs: Fields, state: Fields) -> Tensor:
+        """At one state."""
+
+
+def take_survey(
+    problem: DiscreteProblem,
+    solver: Solver,
+    screen: Screening,
+    uncertainty: Callable[[Fields, Fields], np.ndarray],
+) -> Survey:
+    """The scales, with the few solves or roll-outs that gave them as the responses."""
+    signature, inputs = problem.signature, problem.many(Stream.SURVEY.generator())
+    loads, parts, stepping = screen.check(inputs), signature.stacked_parts(), signature.stepping
+
+    def solved(rows: list[int]) -> tuple[Fields, Fields]:
+        return stepping.visited(solver.solve, batches.select(inputs, rows), problem.horizon)
+
+    rows = list(range(FIRST_SOLVES))
+    states, given = solved(rows)
+    first = batches.select(states, rows), batches.select(given, rows)
+    if any(is_flat(part, signature.stack(states).numpy()) for part in parts):
+        # A load that is seldom on may hide behind a steady one, which a solution balances.
+        loads = screen.loads(inputs, batches.select(states, [0]))
+    if overlooked := _overlooked(loads):
+        pairs = zip((states, given), solved(overlooked), strict=True)
+        (states, given), rows = map(batches.concatenate, pairs), rows + overlooked
+    for name, unknown in stepping.states.items():
+        inputs[name] = torch.cat([inputs[name][rows], states[unknown]])
+    stacked = signature.stack(states).numpy()
+    scales = input_scales(signature, inputs)
+    scales |= unknown_scales(parts, stacked, cache(lambda: uncertainty(*first)))
+    responses = Responses(given, states, len(rows), {})
+    return Survey(problem, solver, scales, responses, solver.reads.isdisjoint(signature.unknowns))
+
+
+def _overlooked(loads: Tensor) -> list[int]:
+    """Samples that load a part which the first few leave all but unloaded."""
+    samples: list[int] = []
+    for load in loads.T:
+        usual = load.square().mean().sqrt()
+        if load[:FIRST_SOLVES].max() < UNREPRESENTATIVE * usual:
+            samples += torch.nonzero(load >= usual)[:FIRST_SOLVES, 0].tolist()
+    return list(dict.fromkeys(samples))[: MOST_SOLVES - FIRST_SOLVES]

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from dolfinx import fem
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fxpils.core.problem import Sampler
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.errors import InputError
-from fxpils.forms.assembly import Coefficient, values_of
 from fxpils.inputs.distribution import (
     Distribution,
     FieldDistribution,
+    Target,
+    at_nodes,
     checked_bounds,
-    component_of_dofs,
+    interpolated,
     leaves,
     one_each,
 )
@@ -53,13 +53,14 @@ class Uniform(Distribution):
 
     _log = False
 
-    def __init__(self, c: Coefficient, low: ArrayLike, high: ArrayLike) -> None:
+    def __init__(self, c: Target, low: ArrayLike, high: ArrayLike) -> None:
         super().__init__(c)
         low, high = self._per_component(low, "low"), self._per_component(high, "high")
         self._bounds = checked_bounds(low, high, self._log)
 
     def sampler(self, layout: Layout) -> Sampler:
-        return UniformSampler(*self._bounds, component_of_dofs(layout), self._log)
+        sampler = UniformSampler(*self._bounds, layout.view.component_of_dofs, self._log)
+        return interpolated(sampler, layout)
 
 
 class LogUniform(Uniform):
@@ -80,7 +81,7 @@ class PerGroup(FieldDistribution):
 
     def __init__(
         self,
-        f: fem.Function,
+        f: Target,
         groups: Sequence[ArrayLike],
         low: ArrayLike,
         high: ArrayLike,
@@ -89,19 +90,19 @@ class PerGroup(FieldDistribution):
         super().__init__(f)
         if not all(leaf.discontinuous for leaf in leaves(f.ufl_element())):
             raise InputError('PerGroup needs a discontinuous space, such as ("DG", 0).')
-        self._group = _group_of_cells(groups, len(self._mesh.cells))
+        self._group = _group_of_cells(groups, len(self._cells))
         low = one_each(low, "low", len(groups), "group")
         self._bounds = checked_bounds(low, one_each(high, "high", len(groups), "group"), log)
         self._log = bool(log)
 
     def sampler(self, layout: Layout) -> Sampler:
-        group = np.empty(layout.size, np.int64)
-        for part in layout.parts:
+        group = np.empty(layout.view.size, np.int64)
+        for part in layout.view.parts:
             group[part.dofs[nodes_of(part).cells]] = self._group[:, None, None]
-        index = np.where(group < 0, -1, group * self._components + component_of_dofs(layout))
+        index = np.where(group < 0, -1, group * self._components + layout.view.component_of_dofs)
         low, high = (bound.repeat(self._components) for bound in self._bounds)
-        fixed = values_of(self.target).astype(np.float64) if (group < 0).any() else None
-        return UniformSampler(low, high, index, self._log, fixed)
+        fixed = at_nodes(self.target.x.array.real.copy(), layout) if (group < 0).any() else None
+        return interpolated(UniformSampler(low, high, index, self._log, fixed), layout)
 
 
 def _group_of_cells(groups: Sequence[ArrayLike], count: int) -> np.ndarray:

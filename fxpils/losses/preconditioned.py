@@ -7,11 +7,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.core import batches
-from fxpils.core.problem import SCHUR_WEIGHT, BaseProblem
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
-from fxpils.solvers.metric import Design, Norm
+from fxpils.solvers.metric import SCHUR_WEIGHT, Design, Metric, Norm
 
 COMPARED = 32
 STALE = 0.1  # A relative change in the Jacobian's action, for a quarter of the samples.
@@ -51,12 +51,13 @@ class PreconditionedLoss(nn.Module):
         self.problem, self._replay = problem, replay
         self.design = Design(preconditioner, norm, schur_weight)
         problem.check_unchanged()
+        self._survey = problem.survey()
         if preconditioner != "none" and (stored := problem.stored_metric(self.design)):
-            self.metric = stored
+            self.metric: Metric = stored
             self._typical: tuple[Fields, Fields] = ({}, {})
             self._prepare()
         else:
-            self._build(*problem.typical())
+            self._build(*self._survey.typical())
 
     @property
     def description(self) -> str:
@@ -78,7 +79,7 @@ class PreconditionedLoss(nn.Module):
     def is_stale(self, predict: Callable[[Fields], Fields]) -> bool:
         """Whether the Jacobians at some predictions are unlike those that it was built from."""
         signature, (states, inputs) = self.problem.signature, self._built_at
-        error = 1e-4 * (signature.stack(states) - self.problem.rest()).roll(1, dims=0)
+        error = 1e-4 * (signature.stack(states) - self._survey.rest()).roll(1, dims=0)
         then, now = (
             self._residual(signature.unstack(signature.stack(state) + error), inputs)
             - self._residual(state, inputs)
@@ -89,12 +90,16 @@ class PreconditionedLoss(nn.Module):
 
     def refresh(self, solution: Fields, inputs: Fields) -> None:
         """Rebuild the preconditioner around these predictions; some dozens are enough."""
-        solution, inputs = map(batches.on_host, self.problem.checked(solution, inputs))
+        solution, inputs = self.problem.on_host(solution, inputs)
         batches.check_finite(solution | inputs)
         self._build(solution, inputs)
 
     def _build(self, solution: Fields, inputs: Fields) -> None:
-        metric = self.design.build(self.problem, solution, inputs)
+        metric = Metric([], None, "none (plain least squares)")
+        if self.design.preconditioner != "none":
+            from fxpils.solvers.policy import build_metric  # Loads PETSc.
+
+            metric = build_metric(self.design, self._survey, solution, inputs)
         self.metric = metric.replayed() if self._replay else metric
         self._typical = (batches.median(solution), batches.median(inputs))
         self._built_at = tuple(batches.select(f, slice(COMPARED)) for f in (solution, inputs))
@@ -105,7 +110,7 @@ class PreconditionedLoss(nn.Module):
 
     def condition_numbers(self) -> dict[str, float]:
         """The condition number of this loss and of plain least squares, at a typical input."""
-        system = self.problem.linearize(*self._typical)
+        system = self.problem.solver.linearize(*self._typical)
 
         from fxpils.solvers.conditioning import condition_number  # Loads PETSc.
 

@@ -31,13 +31,13 @@ class RelativeLoss(PreconditionedLoss):
     """
 
     def _prepare(self) -> None:
-        problem, signature = self.problem, self.problem.signature
-        responses = problem.responses
-        states, rest = signature.stack(responses.states), problem.rest()
+        survey, signature = self._survey, self.problem.signature
+        responses = survey.responses
+        states, rest = signature.stack(responses.states), survey.rest()
         # A network's values at the Dirichlet dofs mean nothing.
         volumes = dof_volumes(signature.stacked_parts()) * signature.free
         self._rest = Table(rest.numpy())
-        self._scales = Table(levels(signature, problem.scales, "scale"))
+        self._scales = Table(levels(signature, survey.scales, "scale"))
         weights = volumes[:, None] * signature.membership
         sizes = (((states - rest).numpy() / self._scales.values) ** 2) @ weights
         totals = weights.sum(axis=0).clip(min=1e-300)
@@ -94,8 +94,8 @@ class RelativeLoss(PreconditionedLoss):
 
     @cached_property
     def _smoothness(self) -> LinearMap:
-        problem = self.problem
-        return solution_norm(problem.signature, problem.scales, states=problem.responses.states)
+        survey = self._survey
+        return solution_norm(survey.signature, survey.scales, states=survey.responses.states)
 
     def _with_retreat(self, solution: Fields, inputs: Fields, finite: Tensor) -> Tensor:
         """The smoothest field with the Dirichlet values is the likeliest to be admissible."""

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from torch import nn
-
-from fxpils.core.problem import BaseProblem
+from fxpils.base import BaseProblem
+from fxpils.core.protocols import Loss
 from fxpils.errors import InputError
 from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.losses.relative import RelativeLoss
@@ -21,10 +20,14 @@ NORMS: dict[str, Norm] = {
 
 
 def select_loss(
-    problem: BaseProblem, loss: Any, preconditioner: Any, schur_weight: float, replay: bool = False
-) -> Any:
+    problem: BaseProblem,
+    loss: Loss | str,
+    preconditioner: Any,
+    schur_weight: float,
+    replay: bool = False,
+) -> Loss:
     """The loss of that name. A module with a ``per_sample`` method is passed through."""
-    if isinstance(loss, nn.Module) and hasattr(loss, "per_sample"):
+    if isinstance(loss, Loss):
         return loss
     if loss == "plain":
         return PreconditionedLoss(problem, "none")
@@ -34,6 +37,6 @@ def select_loss(
         raise InputError(
             f"There is no loss {loss!r}. Use one of {[*NORMS, 'plain', 'supervised']}."
         )
-    is_relative = loss == "auto" and preconditioner != "none" and problem.responses.states
+    is_relative = loss == "auto" and preconditioner != "none" and problem.survey().responses.states
     kind = RelativeLoss if is_relative else PreconditionedLoss
     return kind(problem, preconditioner, NORMS[loss], schur_weight, replay)

@@ -5,8 +5,8 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.core import batches
-from fxpils.core.problem import BaseProblem
 from fxpils.core.spaces import Fields
 from fxpils.solvers.metric import half_square, solution_norm
 
@@ -54,7 +54,7 @@ class SupervisedLoss(nn.Module):
         key = hashlib.sha256(torch.cat(list(sample.values()), dim=1).numpy().tobytes()).digest()
         if key in self._labels:
             return self._labels[key]
-        label = self.problem.signature.stack(self.problem.solve(sample))
+        label = self.problem.signature.stack(self.problem.solver.solve(sample))
         self.solves += 1
         # Nothing is evicted: epochs over a set that is too large would then never hit.
         if len(self._labels) < self._capacity:

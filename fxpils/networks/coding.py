@@ -9,6 +9,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
+from fxpils.core.cells import interpolation
 from fxpils.core.lattice import Lattice, doubled, in_unit_box, moments
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.signature import Signature
@@ -151,7 +152,7 @@ class Decoder(nn.Module):
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
         self.spline = SparseMap(lattice.spline(points))
         local = [
-            source.nodes.interpolation(nodes_of(part)) @ component
+            interpolation(signature.mesh, source.nodes, nodes_of(part)) @ component
             for source, components in input_channels(signature)
             for component in components
             if source.nodes

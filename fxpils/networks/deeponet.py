@@ -1,7 +1,6 @@
 """The deep operator network (Lu et al., 2021)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -13,7 +12,7 @@ from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import Fields, nodes_of
 from fxpils.errors import InputError
 from fxpils.networks.coding import input_channels
-from fxpils.networks.network import Network, check_sizes, signature_of
+from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
 from fxpils.networks.nodal import mlp
 
 SENSORS = {1: 64, 2: 20, 3: 8}
@@ -41,7 +40,7 @@ class DeepONet(Network):
 
     def __init__(
         self,
-        problem: Any,
+        problem: Fielded,
         sensors: int | None = None,
         width: int = 64,
         depth: int = 2,
@@ -50,7 +49,7 @@ class DeepONet(Network):
         frequency: float = 1.0,
         edge_value: float | None = None,
     ) -> None:
-        signature = signature_of(problem)
+        signature = signature_of(problem).view
         mesh, dimension = signature.mesh, signature.mesh.points.shape[1]
         sensors = SENSORS[dimension] if sensors is None else sensors
         sizes = {"width": width, "depth": depth, "basis": basis, "features": features}

@@ -1,7 +1,6 @@
 """The Fourier neural operator (Li et al., 2021), directly on a tensor grid."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from fxpils.core.cells import interpolation
 from fxpils.core.lattice import grid_of, in_unit_box
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import Fields, nodes_of
 from fxpils.errors import InputError
-from fxpils.networks.network import Network, check_sizes, signature_of
+from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
 from fxpils.networks.nodal import NodalInputs, Pointwise, finest_part, mlp
 
 MODES = {1: 32, 2: 16, 3: 8}
@@ -110,13 +110,13 @@ class FNO(Network):
 
     def __init__(
         self,
-        problem: Any,
+        problem: Fielded,
         modes: int | None = None,
         width: int = 16,
         depth: int = 3,
         padding: float = 0.25,
     ) -> None:
-        signature = signature_of(problem)
+        signature = signature_of(problem).view
         finest, parts = finest_part(signature), signature.stacked_parts()
         grid = grid_of(finest, "The FNO", "Use the network 'lattice' or 'gaot' on this mesh.")
         modes = MODES[len(grid.ticks)] if modes is None else modes
@@ -128,7 +128,8 @@ class FNO(Network):
         self._inputs = NodalInputs(signature, nodes, grid.nodes)
         self._positions = Table(2 * in_unit_box(signature.mesh, nodes.points)[grid.nodes] - 1)
         self._to_parts = [
-            SparseMap(nodes.interpolation(nodes_of(part))[:, grid.nodes.ravel()]) for part in parts
+            SparseMap(interpolation(signature.mesh, nodes, nodes_of(part))[:, grid.nodes.ravel()])
+            for part in parts
         ]
         self._components = [part.components for part in parts]
         transform = FourierTransform(grid.ticks, modes, padding)

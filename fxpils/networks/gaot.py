@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from fxpils.core.lattice import Lattice, in_unit_box
 from fxpils.core.maps import Table
 from fxpils.core.spaces import Fields, Part, nodes_of
 from fxpils.errors import InputError
-from fxpils.networks.network import Network, check_sizes, signature_of
+from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
 from fxpils.networks.nodal import NodalInputs, finest_part, mlp
 
 PAIR_BYTES = 1000
@@ -180,7 +179,7 @@ class GAOT(Network):
 
     def __init__(
         self,
-        problem: Any,
+        problem: Fielded,
         side: int | None = None,
         channels: int = 16,
         width: int = 48,
@@ -190,7 +189,7 @@ class GAOT(Network):
         taper: bool = True,
         patch: int = 2,
     ) -> None:
-        signature = signature_of(problem)
+        signature = signature_of(problem).view
         dimension, radii = signature.mesh.points.shape[1], tuple(map(float, radii))
         if dimension not in SIDES:
             raise InputError(

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.core.cells import transfer
 from fxpils.core.lattice import covering
-from fxpils.core.maps import SparseMap
-from fxpils.core.problem import BaseProblem
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Part, nodes_of
 from fxpils.errors import InputError
+from fxpils.inputs.survey import Survey
 from fxpils.networks.coding import Decoder, Encoder, Readings
 from fxpils.networks.modal import Combination, Digest
-from fxpils.networks.network import Network, check_sizes, signature_of
+from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
 from fxpils.networks.sizing import (
     SIDES,
     USUAL,
@@ -50,7 +50,7 @@ class LatticeNet(Network):
 
     def __init__(
         self,
-        problem: Any,
+        problem: Fielded,
         shape: Sequence[int] | None = None,
         width: int | None = None,
         depth: int | None = None,
@@ -58,23 +58,23 @@ class LatticeNet(Network):
         modes: int | None = None,
         details: Mapping[str, Any] | None = None,
     ) -> None:
-        signature, steps = signature_of(problem), None
+        signature, steps = signature_of(problem).view, None
         shape = None if shape is None else tuple(map(int, shape))
         given = {"shape": shape, "width": width, "depth": depth, "modes": modes}
         given = {name: size for name, size in given.items() if size is not None}
         sizes: dict[str, Any] = USUAL | {"shape": proportional_shape(signature)}
         _check(signature, sizes | {"modes": 1, "rank": rank} | given)
-        if isinstance(problem, BaseProblem):
+        if survey := problem.survey() if isinstance(problem, BaseProblem) else None:
             has_lattice = bool(shape or width or depth or modes is not None)
-            sizes, steps = measured_sizes(problem, has_lattice)
+            sizes, steps = measured_sizes(survey, has_lattice)
             given |= {"modes": min(modes, sizes["modes"])} if modes else {}
         sizes, fixed = sizes | given, Details(**(details or {}))
         _check(signature, sizes)
         super().__init__(signature, **sizes, rank=rank, details=fixed._asdict())
         self.automatic, self.steps = sizes.keys() - given.keys(), None if given else steps
         self._build(**self.settings)
-        if isinstance(problem, BaseProblem) and sizes["modes"]:
-            self._fit(problem)
+        if survey and sizes["modes"]:
+            self._fit(survey)
 
     def adopt(self, earlier: dict[str, Any]) -> None:
         kept = self.settings | {name: earlier[name] for name in self.automatic & earlier.keys()}
@@ -115,15 +115,15 @@ class LatticeNet(Network):
                 Combination(part, modes, features, channels, fixed.varying_modes) for part in parts
             )
 
-    def _fit(self, problem: BaseProblem) -> None:
-        if (averages := self._readings(standardized_survey(problem))[0]) is not None:
+    def _fit(self, survey: Survey) -> None:
+        if (averages := self._readings(standardized_survey(survey))[0]) is not None:
             self.digest.fit(averages)
-        for name in [n for n in sole_loads(problem) if fades_with(problem, n)][:1]:
-            scale, slopes = problem.scales[name], self._among_constants(name)
+        for name in [n for n in sole_loads(survey) if fades_with(survey, n)][:1]:
+            scale, slopes = survey.scales[name], self._among_constants(name)
             self.digest.load[0], self.digest.load[1:] = scale.offset[0], slopes * scale.scale[0]
             self.digest.load /= np.copysign(np.hypot(scale.offset, scale.scale), scale.offset)[0]
         for part, combination in self._combined():
-            combination.fit(problem.responses.modes[part.name], problem.scales[part.name])
+            combination.fit(survey.responses.modes[part.name], survey.scales[part.name])
 
     def _combined(self) -> Iterator[tuple[Part, Any]]:
         combinations = self.combinations if self._has_modes else ()
@@ -135,30 +135,40 @@ class LatticeNet(Network):
         unit = {n: torch.full((1, layout.size), float(n == name)) for n, layout in layouts}
         return cast(Tensor, self._readings(self.stacked_inputs(unit))[1])[0]
 
-    def follow(self, problem: BaseProblem) -> bool:
-        if not (self._has_modes and problem.responses.states):
+    def follow(self, survey: Survey) -> bool:
+        if not (self._has_modes and survey.responses.states):
             return True
-        sizes, _ = measured_sizes(problem, self._has_lattice)
+        sizes, _ = measured_sizes(survey, self._has_lattice)
         slopes = self.digest.load[1:].cpu()
         keeps_load = not slopes.any() or any(
-            (self._among_constants(name) * slopes).any() for name in sole_loads(problem)
+            (self._among_constants(name) * slopes).any() for name in sole_loads(survey)
         )
         if not (keeps_load and sizes["modes"] and bool(sizes["depth"]) == self._has_lattice):
             return False
         for part, combination in self._combined():
-            combination.realign(problem.responses.modes[part.name])
+            combination.realign(survey.responses.modes[part.name])
         return True
 
-    def weights_on(self, signature: Signature) -> dict[str, Tensor]:
+    def weights_on(self, old: Signature, new: Signature) -> dict[str, Tensor]:
         """The modes are interpolated."""
-        weights, parts = self.state_dict(), signature.stacked_parts()
-        for index, (part, combination) in enumerate(self._combined()):
-            matrix = SparseMap(
-                transfer(self.signature.mesh, nodes_of(part), nodes_of(parts[index]))
+        weights, pairs = (
+            self.state_dict(),
+            zip(old.stacked_parts(), new.stacked_parts(), strict=True),
+        )
+        for index, ((_, combination), (part, target)) in enumerate(
+            zip(self._combined(), pairs, strict=False)
+        ):
+            values, nodes = (
+                combination.shapes.permute(2, 0, 1).double().numpy(force=True),
+                nodes_of(part),
             )
-            shapes = combination.shapes
-            moved = matrix.apply(shapes.flatten(1).T.double()).T.reshape(-1, *shapes.shape[1:])
-            weights[f"combinations.{index}.shapes"] = moved.to(shapes).contiguous()
+            if element := part.element:
+                values, nodes = part.to_polynomials(part.to_dofs(values)), element.polynomials
+            moved = transfer(old.mesh, nodes, nodes_of(target)) @ values.transpose(1, 2, 0).reshape(
+                len(nodes.points), -1
+            )
+            shapes = torch.from_numpy(moved).to(combination.shapes)
+            weights[f"combinations.{index}.shapes"] = shapes.view(-1, *combination.shapes.shape[1:])
         return weights
 
     def _with_products(self, features: Tensor, constants: Tensor | None) -> Tensor:

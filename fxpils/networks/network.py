@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxpils.base import BaseProblem
 from fxpils.core.maps import Table
-from fxpils.core.problem import BaseProblem
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
+from fxpils.inputs.survey import Survey
 
 # Each name's module under fxpils.networks, and its class.
 NETWORKS = {
@@ -23,17 +24,20 @@ NETWORKS = {
 }
 DEFAULT = "lattice"
 
+Fielded = BaseProblem | Signature
+"""What a network is built for: a problem, or only its fields when the weights are known."""
+
 
 class Network(nn.Module):
     """A map from standardized inputs to standardized unknowns, on the mesh of one problem.
 
     Its parameters do not depend on the mesh: ``type(self)(other, **self.settings)`` takes
-    ``self.weights_on(other)`` on another one.
+    ``self.weights_on(own, other)`` on another one.
 
     Attributes:
         name: Its key in ``NETWORKS``, which files store.
         rate: The peak learning rate that suits it.
-        signature: The problem's fields.
+        signature: The problem's fields, as values at nodes.
         settings: The constructor's keywords, with every automatic choice filled in.
         automatic: The keywords that were chosen by a measurement.
         steps: The number of training steps that suits it, if that is not the usual one.
@@ -42,9 +46,9 @@ class Network(nn.Module):
     name: ClassVar[str]
     rate: ClassVar[float] = 1e-2
 
-    def __init__(self, problem: Any, **settings: Any) -> None:
+    def __init__(self, problem: Fielded, **settings: Any) -> None:
         super().__init__()
-        self.signature = signature_of(problem)
+        self.signature = signature_of(problem).view
         self.settings = settings
         self.automatic: set[str] = set()
         self.steps: int | None = None
@@ -54,11 +58,11 @@ class Network(nn.Module):
     def adopt(self, earlier: dict[str, Any]) -> None:
         """Give up its automatic choices for those of a network whose weights it is to take."""
 
-    def follow(self, problem: BaseProblem) -> bool:
+    def follow(self, survey: Survey) -> bool:
         """Renew what it took from another problem or mesh. False if it cannot learn this one."""
         return True
 
-    def weights_on(self, signature: Signature) -> dict[str, Tensor]:
+    def weights_on(self, old: Signature, new: Signature) -> dict[str, Tensor]:
         """Its ``state_dict`` for another mesh."""
         return self.state_dict()
 
@@ -74,7 +78,7 @@ class Network(nn.Module):
         return self.signature.unstack(values.T)
 
 
-def signature_of(problem: Any) -> Signature:
+def signature_of(problem: object) -> Signature:
     signature = getattr(problem, "signature", problem)
     if not isinstance(signature, Signature):
         raise InputError(f"Expected an fx.Problem, but got a {type(problem).__name__}.")

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor, nn
 
-from fxpils.core.cells import Nodes
+from fxpils.core.cells import Nodes, interpolation
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Part
 from fxpils.networks.coding import input_channels, interleaved
@@ -50,7 +50,7 @@ class NodalInputs:
         maps = []
         for part, components in input_channels(signature):
             if part.nodes:
-                values = part.nodes.interpolation(nodes)[chosen.ravel()]
+                values = interpolation(signature.mesh, part.nodes, nodes)[chosen.ravel()]
             else:
                 values = sp.csr_array(np.ones((chosen.size, 1)))
             maps += [values @ component for component in components]

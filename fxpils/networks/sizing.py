@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxpils.core import batches
 from fxpils.core.lattice import covering, doubled, extents, moments
-from fxpils.core.problem import BaseProblem, Stream
+from fxpils.core.problem import Stream
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.inputs.scales import Scaling
+from fxpils.inputs.survey import Survey
 from fxpils.networks.coding import input_channels
 
 LATTICE_POINTS = {1: 64, 2: 576, 3: 640}
@@ -38,55 +38,55 @@ def proportional_shape(signature: Signature, factor: int = 1) -> tuple[int, ...]
     return tuple(map(int, sizes))
 
 
-def measured_sizes(problem: BaseProblem, has_lattice: bool) -> tuple[dict[str, Any], int | None]:
+def measured_sizes(survey: Survey, has_lattice: bool) -> tuple[dict[str, Any], int | None]:
     """The keywords that suit a problem, and the number of steps unless it is the usual one."""
-    signature, modes = problem.signature, list(problem.responses.modes.values())
+    signature, modes = survey.signature.view, list(survey.responses.modes.values())
     usual, finer = proportional_shape(signature), proportional_shape(signature, FINER)
     sizes = USUAL | {"shape": usual, "modes": max((len(m.shapes) for m in modes), default=0)}
     # A lattice learns a field's effect in fewer steps, but a nonlinear problem needs many anyway.
-    has_lattice |= problem.is_linear and not problem.responses.has_few_numbers
+    has_lattice |= survey.is_linear and not survey.responses.has_few_numbers
     if modes and not has_lattice and all(max(m.missed, m.remainder) < COMPLETE for m in modes):
         return sizes | {"depth": 0}, None
-    if not modes and math.prod(finer) > 2 * math.prod(usual) and _missed(problem, usual) > ROUGH:
-        steps = None if signature.feedback else STEPS_IF_FINER
+    if not modes and math.prod(finer) > 2 * math.prod(usual) and _missed(survey, usual) > ROUGH:
+        steps = None if signature.stepping else STEPS_IF_FINER
         return sizes | {"shape": finer, "width": NARROWER}, steps
     return sizes, None
 
 
-def standardized_survey(problem: BaseProblem, count: int | None = None) -> torch.Tensor:
+def standardized_survey(survey: Survey, count: int | None = None) -> torch.Tensor:
     """Samples as a network sees them, with all inputs side by side."""
-    rng, discrete = Stream.SURVEY.generator(), problem.discrete
-    inputs: Fields = discrete.sample(count, rng) if count else discrete.survey(rng)
-    layouts = problem.signature.inputs.items()
-    return torch.cat([Scaling(f, problem.scales).standardize(inputs[n]) for n, f in layouts], dim=1)
+    rng, discrete = Stream.SURVEY.generator(), survey.discrete
+    inputs: Fields = discrete.sample(count, rng) if count else discrete.many(rng)
+    layouts = survey.signature.inputs.items()
+    return torch.cat([Scaling(f, survey.scales).standardize(inputs[n]) for n, f in layouts], dim=1)
 
 
-def sole_loads(problem: BaseProblem) -> list[str]:
+def sole_loads(survey: Survey) -> list[str]:
     """The numbers without which the residual vanishes at rest."""
-    signature, inputs = problem.signature, problem.responses.inputs
-    rest = signature.unstack(problem.rest().expand(batches.batch_size(inputs), -1))
+    signature, inputs = survey.signature, survey.responses.inputs
+    rest = survey.at_rest(inputs)
 
     def imbalance(inputs: Fields) -> np.ndarray:
-        residual = signature.stack(problem.discrete.residual(rest, inputs))
-        return residual.abs().sum(dim=0).numpy() @ signature.membership
+        residual = signature.stack(survey.discrete.residual(rest, inputs))
+        return residual.abs().sum(dim=0).nan_to_num(1e300, 1e300).numpy() @ signature.membership
 
     if not (loaded := imbalance(inputs)).any():
         return []
-    numbers = [name for name, layout in signature.inputs.items() if layout.size == 1]
+    numbers = [name for name, layout in signature.inputs.items() if layout.view.size == 1]
     return [n for n in numbers if (imbalance(inputs | {n: 0 * inputs[n]}) <= 1e-9 * loaded).all()]
 
 
-def fades_with(problem: BaseProblem, name: str) -> bool:
+def fades_with(survey: Survey, name: str) -> bool:
     """Whether a number comes near zero, and the solution near rest. A buckled one does not."""
-    scale, responses = problem.scales[name], problem.responses
-    sizes = (problem.signature.stack(responses.states) - problem.rest()).abs().sum(dim=1)
+    scale, responses = survey.scales[name], survey.responses
+    sizes = (survey.signature.stack(responses.states) - survey.rest()).abs().sum(dim=1)
     near = not scale.logarithmic and np.abs(scale.rest) < NEAR_ZERO * (scale.high - scale.low)
     return bool(near and sizes[responses.inputs[name].abs().argmin()] < NEAR_ZERO * sizes.mean())
 
 
-def _missed(problem: BaseProblem, shape: tuple[int, ...]) -> float:
+def _missed(survey: Survey, shape: tuple[int, ...]) -> float:
     """The largest share of an input field that its averages on a lattice of that shape lose."""
-    signature, samples = problem.signature, standardized_survey(problem, 4).numpy().T
+    signature, samples = survey.signature.view, standardized_survey(survey, 4).numpy().T
     lattice, shares = doubled(covering(signature.mesh, shape)), [0.0]
     for part, components in input_channels(signature):
         if part.nodes and components:

@@ -1,6 +1,6 @@
 """How the Jacobian varies between samples, and two ways for a preconditioner to follow it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,14 +14,14 @@ from scipy.spatial.distance import pdist
 from torch import Tensor
 
 from fxpils.core import batches
+from fxpils.core.cells import interpolation
 from fxpils.core.maps import LinearMap, SparseMap, Table
-from fxpils.core.problem import BaseProblem
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Part, dof_volumes, nodes_of
-from fxpils.inputs.scales import ROUNDING, Scale, is_logarithmic, levels
-from fxpils.solvers.spectrum import eigenvalues_on, spread
-from fxpils.solvers.spectrum import probes as noise
-from fxpils.solvers.system import System
+from fxpils.core.system import System
+from fxpils.inputs.scales import ROUNDING, is_logarithmic, levels
+from fxpils.inputs.survey import Survey
+from fxpils.solvers.spectrum import eigenvalues_on, probes, spread
 
 Linearize = Callable[[Fields], System]
 
@@ -39,13 +39,13 @@ class Variation:
     """The Jacobians at a typical sample and at a few others, each assembled at most once.
 
     Attributes:
-        problem: The problem.
+        survey: The problem.
         states: States that it takes.
         inputs: Their inputs.
         names: Those that the Jacobian depends on.
     """
 
-    problem: BaseProblem
+    survey: Survey
     states: Fields
     inputs: Fields
     names: list[str]
@@ -55,18 +55,29 @@ class Variation:
 
         A state goes only with its own inputs, so where states matter it is the first few's mean.
         """
-        if self.problem.jacobian_reads_state:
+        if self.survey.reads_state:
             return self._at(rows[:AVERAGED_STATES])
         return self.linearize(batches.median(batches.select(self.inputs, rows)))
 
+    def around(self, anchors: "Anchors | None") -> Iterator[System]:
+        """For each anchor, that of the samples that are nearest to it."""
+        if anchors is None:
+            yield self.typical
+            return
+        distances = anchors.distances(self.inputs)
+        for route, column in enumerate(distances.T):
+            # A mean over unlike states is stiffer than any of them, so the nearest stands alone.
+            members = 1 if self.survey.reads_state else (distances.argmin(1) == route).sum()
+            yield self.among(column.argsort()[: max(1, int(members))])
+
     def _at(self, rows: Any) -> System:
-        return self.problem.linearize(
+        return self.survey.solver.linearize(
             *(batches.select(f, rows) for f in (self.states, self.inputs))
         )
 
     def linearize(self, inputs: Fields) -> System:
         """That of any sample of a linear problem."""
-        return self.problem.linearize(batches.select(self.states, [0]), inputs)
+        return self.survey.solver.linearize(batches.select(self.states, [0]), inputs)
 
     @cached_property
     def median(self) -> Fields:
@@ -134,13 +145,13 @@ def find_anchors(variation: Variation) -> Anchors | None:
     They do where a few numbers move the Jacobian (a Reynolds number, a direction, one value a
     material), and not for a random field, whose samples are all about equally far apart.
     """
-    problem, inputs = variation.problem, variation.inputs
-    signature, names = problem.signature, variation.names if problem.is_linear else list(inputs)
+    survey, inputs = variation.survey, variation.inputs
+    signature, names = survey.signature, variation.names if survey.is_linear else list(inputs)
     count = min(MOST_ANCHORS, MOST_ANCHORED_DOFS // signature.size, batches.batch_size(inputs) // 4)
     if not names or count < 2:
         return None
-    logarithmic = [name for name in names if is_logarithmic(signature.inputs[name], problem.scales)]
-    probes, distances = {}, []
+    logarithmic = [name for name in names if is_logarithmic(signature.inputs[name], survey.scales)]
+    probed, distances = {}, []
     for name in names:
         dofs = _probed_dofs(signature, name)
         values = inputs[name][:, dofs].numpy()
@@ -148,13 +159,13 @@ def find_anchors(variation: Variation) -> Anchors | None:
         spread = values.std(axis=0) * np.sqrt(len(dofs))
         spread *= spread > ROUNDING * np.abs(values).max()
         weight = np.divide(1, spread, out=np.zeros(len(dofs)), where=spread > 0)
-        probes[name] = (Table(dofs), Table(values.mean(axis=0)), Table(weight))
+        probed[name] = (Table(dofs), Table(values.mean(axis=0)), Table(weight))
         distances.append(pdist(values[:COMPARED] * weight, "sqeuclidean"))
     # Each input's weight is its share in the distances between the samples' Jacobians.
     shares = nnls(np.transpose(distances), pdist(_sketches(variation), "sqeuclidean"))[0]
-    for (_, _, weights), share in zip(probes.values(), shares, strict=True):
+    for (_, _, weights), share in zip(probed.values(), shares, strict=True):
         weights.values *= np.sqrt(share)
-    anchors = Anchors(probes, logarithmic, Table(np.zeros(0)))
+    anchors = Anchors(probed, logarithmic, Table(np.zeros(0)))
     coordinates = anchors.coordinates(inputs).numpy()
     centres, distance = kmeans(coordinates, count, iter=4, rng=np.random.default_rng(0))
     anchors.centres = Table(centres)
@@ -163,18 +174,16 @@ def find_anchors(variation: Variation) -> Anchors | None:
 
 def _sketches(variation: Variation) -> np.ndarray:
     """Some samples' Jacobians times one random vector, with each row in its own units."""
-    problem, signature = variation.problem, variation.problem.signature
-    states, inputs = (
-        batches.select(f, slice(COMPARED)) for f in (variation.states, variation.inputs)
-    )
+    survey, signature = variation.survey, variation.survey.signature
+    states = signature.stack(variation.states)[:COMPARED]
+    inputs = batches.select(variation.inputs, slice(COMPARED))
     nudge = (
         1e-6
-        * noise(1, signature.size)
-        * torch.from_numpy(levels(signature, problem.scales, "scale"))
+        * probes(1, signature.size)
+        * torch.from_numpy(levels(signature, survey.scales, "scale"))
     )
     here, there = (
-        signature.stack(problem.discrete.residual(state, inputs)).numpy()
-        for state in (states, signature.unstack(signature.stack(states) + nudge))
+        survey.discrete.stacked_residual(x, inputs).numpy() for x in (states, states + nudge)
     )
     images = np.nan_to_num(there - here, posinf=0, neginf=0)
     return images / np.abs(images).mean(axis=0).clip(min=1e-300)
@@ -209,7 +218,7 @@ class Rescaling:
         return sum(logs[1:], logs[0]).exp()
 
 
-def fit_rescaling(variation: Variation, scales: dict[str, Scale]) -> Rescaling | None:
+def fit_rescaling(variation: Variation) -> Rescaling | None:
     """The rescaling that best fits the samples' diagonals, unless those hardly vary."""
     names, median, samples = variation.names, variation.median, variation.samples
     typical, systems = variation.typical, variation.systems
@@ -221,7 +230,7 @@ def fit_rescaling(variation: Variation, scales: dict[str, Scale]) -> Rescaling |
     empty = {name: sp.csr_array((signature.size, median[name].shape[1])) for name in names}
     rescaling = Rescaling(
         {name: (Table(median[name].numpy()), SparseMap(empty[name])) for name in names},
-        [name for name in names if is_logarithmic(signature.inputs[name], scales)],
+        [name for name in names if is_logarithmic(signature.inputs[name], variation.survey.scales)],
     )
     for part in typical.parts:
         maps = [(name, m) for name in names for m in _readers(signature, name, part)]
@@ -240,15 +249,15 @@ def fit_rescaling(variation: Variation, scales: dict[str, Scale]) -> Rescaling |
 
 def _readers(signature: Signature, name: str, part: Part) -> list[sp.csr_array]:
     """For each component of an input, the map to its value at the stacked dofs of ``part``."""
-    layout, count = signature.inputs[name], len(part.dofs)
-    nodes = np.repeat(np.arange(count), part.components)
+    layout, count, blocks = signature.inputs[name], len(nodes_of(part).points), len(part.dofs)
+    rows = np.repeat(np.arange(blocks), part.components)
     scatter = sp.csr_array(
-        (np.ones(nodes.size), (part.dofs.ravel(), nodes)), (signature.size, count)
+        (np.ones(rows.size), (part.dofs.ravel(), rows)), (signature.size, blocks)
     )
-    identity = sp.eye_array(layout.size, format="csr")
-    maps = []
-    for source in layout.parts:
-        ones = sp.csr_array(np.ones((count, 1)))
-        to_nodes = source.nodes.interpolation(nodes_of(part)) if source.nodes else ones
-        maps += [scatter @ to_nodes @ identity[dofs] for dofs in source.dofs.T]
+    scatter, values, maps = scatter @ part.averaging, layout.view_maps[0].matrix, []
+    for source in layout.view.parts:
+        to_nodes = sp.csr_array(np.ones((count, 1)))
+        if source.nodes:
+            to_nodes = interpolation(signature.mesh, source.nodes, nodes_of(part))
+        maps += [scatter @ to_nodes @ values[dofs] for dofs in source.dofs.T]
     return maps

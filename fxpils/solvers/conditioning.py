@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from fxpils.core.maps import LinearMap, SparseMap
+from fxpils.core.system import System
 from fxpils.errors import SolveError
 from fxpils.solvers.factorisation import Factorisation
 from fxpils.solvers.spectrum import Map, arnoldi, probes
-from fxpils.solvers.system import System
 
 MOST_STEPS = 20_000
 

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.maps import LinearMap
-from fxpils.core.problem import BaseProblem
 from fxpils.core.spaces import Fields
 from fxpils.errors import SolveError
 from fxpils.inputs.scales import relative, relative_gradients, squared_units
+from fxpils.inputs.survey import Survey
+from fxpils.solvers.factorisation import can_factorise
 from fxpils.solvers.metric import Design, solution_norm
-from fxpils.solvers.policy import can_factorise
+from fxpils.solvers.policy import build_metric
 
 # What may remain, relative to the error found: of the linear system, and of the nonlinear one.
 REDUCTION = 0.02
@@ -20,7 +21,7 @@ NONLINEARITY = 0.25
 # The next three are in units of the solution's scale. A large error marks an unusual input, whose
 # softest modes show only late in the search, so no more than this may remain of it.
 LARGEST_REMAINDER = 5e-5
-ROUNDING = 1e-12  # An error that is none.
+ROUNDING = 1e-12  # A rounding error.
 NUDGE = 1e-6  # The distance between two states whose residuals give the Jacobian's action.
 # A part that is far smaller than its scale, or than its error, is lost in those allowances.
 SMALLEST_SOLUTION = 1e-6
@@ -36,18 +37,19 @@ class ErrorEstimator:
     A sample for which that does not converge is solved instead.
     """
 
-    def __init__(self, problem: BaseProblem) -> None:
-        self._problem, self._signature = problem, problem.signature
-        direct = can_factorise(problem.signature)
-        self._is_exact = direct and not problem.jacobian_reads
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._signature = survey, survey.signature
+        self._residual = survey.discrete.stacked_residual
+        direct = can_factorise(survey.signature)
+        self._is_exact = direct and not survey.solver.reads
         design = Design("lu", "mass") if direct else Design("auto")
-        self._metric = design.build(problem, *problem.typical(), use_form=not direct)
-        self._norm = solution_norm(problem.signature, problem.scales)
-        self._membership = torch.from_numpy(problem.signature.membership)
+        self._metric = build_metric(design, survey, *survey.typical(), use_form=not direct)
+        self._norm = solution_norm(survey.signature, survey.scales)
+        self._membership = torch.from_numpy(survey.signature.membership)
 
     def __call__(self, solution: Fields, inputs: Fields, gradient: bool) -> Fields:
         signature = self._signature
-        units, estimates = squared_units(signature, self._problem.scales), []
+        units, estimates = squared_units(signature, self._survey.scales), []
         for chunk in batches.chunks(solution | inputs, max(1, DOFS_AT_ONCE // signature.size)):
             given = {name: chunk[name] for name in inputs}
             state = signature.stack(signature.impose(chunk, given))
@@ -56,17 +58,13 @@ class ErrorEstimator:
             wrong = {name: gauged[name] - better[name] for name in better}
             if gradient:
                 errors, sizes = map(signature.squared_gradients, (wrong, better))
-                estimates.append(relative_gradients(errors, sizes, signature, self._problem.scales))
+                estimates.append(relative_gradients(errors, sizes, signature, self._survey.scales))
             else:
                 errors, sizes = map(signature.squared_norms, (wrong, better))
                 estimates.append({n: relative(errors[n], sizes[n], units[n]) for n in sizes})
         # A sample without a solution must fail a test such as ``estimate > tolerance`` too.
         joined = batches.concatenate(estimates)
         return {name: e.nan_to_num(torch.inf, torch.inf) for name, e in joined.items()}
-
-    def _residual(self, state: Tensor, inputs: Fields) -> Tensor:
-        solution = self._signature.unstack(state)
-        return self._signature.stack(self._problem.discrete.residual(solution, inputs))
 
     def _corrected(self, state: Tensor, inputs: Fields) -> Tensor:
         """States so much nearer to the solution that they can stand in for it."""
@@ -77,7 +75,7 @@ class ErrorEstimator:
             given = batches.select(inputs, rows)
             step, gain = self._iterate(better[rows], given, residual)
             better[rows] -= step
-            if self._problem.is_linear:
+            if self._survey.is_linear:
                 settled = gain[:, 0].isfinite()
                 break
             # Far from the solution, one linearisation misjudges the distance.
@@ -98,7 +96,7 @@ class ErrorEstimator:
     def _solved(self, state: Tensor, inputs: Fields) -> Tensor:
         for guess in self._signature.unstack(state), None:
             with suppress(SolveError):
-                return self._signature.stack(self._problem.solve(inputs, guess))[0]
+                return self._signature.stack(self._survey.solver.solve(inputs, guess))[0]
         return torch.full_like(state[0], torch.nan)
 
     def _preconditioner(self, inputs: Fields) -> LinearMap:

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.maps import LinearMap, TwoWayMap, through_numpy
+from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.core.system import System, magnitudes
 from fxpils.errors import InputError, SolveError
+from fxpils.memory import LARGEST_FACTORISATION
 from fxpils.solvers.adaptation import Linearize
 from fxpils.solvers.metric import Metric
 from fxpils.solvers.petsc import check_memory, ensure_workspace, exclusive, petsc_matrix
 from fxpils.solvers.preconditioners import LU
-from fxpils.solvers.system import System, magnitudes
 
 # How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
 # so in any doubt it gives way to LU, which has the last word on singularity.
@@ -28,6 +30,10 @@ MINIMUM_FILL = (7, 2)  # MUMPS's control for the ordering, and its value.
 
 Sizes = np.ndarray | float
 """A size for each part."""
+
+
+def can_factorise(signature: Signature) -> bool:
+    return signature.size <= LARGEST_FACTORISATION[signature.mesh.tdim]
 
 
 class Inverse(ABC):
@@ -71,7 +77,7 @@ class Inverse(ABC):
     def correction(self, residual: np.ndarray, *, negligible: Sizes = 0.0) -> np.ndarray:
         """The error that causes ``residual``; an inaccuracy of ``negligible`` sizes is allowed."""
 
-    def _explicable(self, residual: np.ndarray) -> np.ndarray:
+    def _project_onto_range(self, residual: np.ndarray) -> np.ndarray:
         residual = residual * self.system.free
         if self.gauge:
             residual -= self.gauge.means.matrix.T @ (self.gauge.modes.matrix.T @ residual)
@@ -173,7 +179,7 @@ class Factorisation(Inverse):
     def correction(
         self, residual: np.ndarray, transpose: bool = False, *, negligible: Sizes = 0.0
     ) -> np.ndarray:
-        return self._gauged(self._solve(self._explicable(residual), transpose))
+        return self._gauged(self._solve(self._project_onto_range(residual), transpose))
 
 
 class IndividualMetric(Metric):

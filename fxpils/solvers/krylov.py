@@ -7,11 +7,11 @@ import scipy.sparse.linalg as sla
 import torch
 
 from fxpils.core.maps import LinearMap, Scaled
-from fxpils.core.problem import SCHUR_WEIGHT
+from fxpils.core.system import System
 from fxpils.errors import InputError
 from fxpils.solvers.factorisation import Factorisation, Inverse, Sizes
-from fxpils.solvers.policy import build
-from fxpils.solvers.system import System
+from fxpils.solvers.metric import SCHUR_WEIGHT
+from fxpils.solvers.policy import choose
 
 REDUCTION = 1e-5  # Newton's method refines the rest.
 MARGIN = 1e-2  # The error can exceed the preconditioned residual by the reciprocal of this.
@@ -49,7 +49,7 @@ class Krylov(Inverse):
         self._preconditioner, self._is_fresh = None, True
         self._built_for, self._factors = self.system.stiffness, 1.0
         with suppress(InputError):
-            built = build(self.system, "auto", True, SCHUR_WEIGHT)
+            built = choose(self.system, "auto", True, SCHUR_WEIGHT)
             self._preconditioner = built.inverse or built.norm()
         if not (self._preconditioner and self._recovers_a_probe()):
             self._factorise()
@@ -72,7 +72,7 @@ class Krylov(Inverse):
     def _roughly(self, residual: np.ndarray) -> np.ndarray:
         if self._direct:
             return self._direct.correction(residual)
-        return self._precondition(self._explicable(residual))
+        return self._precondition(self._project_onto_range(residual))
 
     def _tolerances(self, start: np.ndarray, negligible: Sizes) -> np.ndarray:
         """What may remain of each part of the preconditioned residual ``start``."""
@@ -106,7 +106,7 @@ class Krylov(Inverse):
 
     def correction(self, residual: np.ndarray, *, negligible: Sizes = 0.0) -> np.ndarray:
         while not self._direct:
-            if (step := self._iterate(self._explicable(residual), negligible)) is not None:
+            if (step := self._iterate(self._project_onto_range(residual), negligible)) is not None:
                 return step
             self._rescales = not self._rescales
             (self._factorise if self._is_fresh else self._rebuild)()

@@ -1,4 +1,4 @@
-"""States that a problem really takes, and the few shapes that they may all consist of."""
+"""Whether a problem locks, and the few shapes that its solutions may all consist of."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +7,9 @@ import numpy as np
 import torch
 
 from fxpils.core import batches
-from fxpils.core.lattice import in_unit_box
-from fxpils.core.problem import BaseProblem
-from fxpils.core.spaces import Fields, Part, nodes_of
+from fxpils.core.spaces import Fields, Part
 from fxpils.inputs.proportion import LoadSize, find_proportion
-from fxpils.inputs.survey import Modes
+from fxpils.inputs.survey import Modes, Survey
 from fxpils.solvers.metric import solution_norm
 from fxpils.solvers.preconditioners import multipliers
 from fxpils.solvers.spectrum import probes
@@ -31,13 +29,16 @@ def find_modes(part: Part, values: np.ndarray, *norms: Norm) -> Modes:
     It takes the first of the ``norms`` that is definite on them, of either sign.
     """
 
+    def viewed(x: np.ndarray) -> np.ndarray:
+        return part.to_values(x.reshape(len(x), *part.dofs.shape))
+
     def mean_squares(x: np.ndarray) -> np.ndarray:
-        nodal = x.reshape(len(x), *part.dofs.shape)
-        return np.square(nodal).sum(axis=2) @ part.mass.diagonal() / part.mass.diagonal().sum()
+        volumes = part.view.mass.diagonal()
+        return np.square(viewed(x)).sum(axis=2) @ volumes / volumes.sum()
 
     sizes = np.sqrt(mean_squares(values))
     if (present := sizes > 1e-10 * sizes.max()).sum() < 3:
-        return Modes(values[:0], np.zeros(0), 1.0, 0.0, 0.0, 0.0)
+        return Modes(np.zeros((0, part.view.dofs.size)), np.zeros(0), 1.0, 0.0, 0.0, 0.0)
     values, logs = values[present] / sizes[present, None], np.log(sizes[present])
     for norm in norms:
         gram = values @ norm(values).T
@@ -52,7 +53,7 @@ def find_modes(part: Part, values: np.ndarray, *norms: Norm) -> Modes:
     # Between equal sizes, which would make the weak modes noisy, and true ones, too slow to learn.
     lengths = np.sqrt(strengths * strengths[:1] / len(values))
     return Modes(
-        lengths[:, None] * weights @ values,
+        viewed(lengths[:, None] * weights @ values).reshape(len(weights), -1),
         weights @ gram.mean(axis=1) / lengths,
         float(np.exp(logs.mean())),
         float(np.abs(logs - logs.mean()).max()),
@@ -73,11 +74,11 @@ def _principal(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Decomposition:
     """Finds each part's modes, orthogonal in its energy if it has one and else in H¹."""
 
-    def __init__(self, problem: BaseProblem, inputs: Fields, states: Fields) -> None:
-        self._problem, signature = problem, problem.signature
-        self._sobolev = solution_norm(signature, problem.scales, states=states).matrix
+    def __init__(self, survey: Survey, inputs: Fields, states: Fields) -> None:
+        self._survey, signature = survey, survey.signature
+        self._sobolev = solution_norm(signature, survey.scales, states=states).matrix
         # The calmest sample has the Jacobian that is nearest to that of small deformations.
-        departures = (signature.stack(states) - problem.rest()).numpy()
+        departures = (signature.stack(states) - survey.rest()).numpy()
         sizes = (departures * (departures @ self._sobolev)).sum(axis=1)
         calmest = [int(np.where(sizes > 0, sizes, np.inf).argmin())]
         self._departure = departures[calmest]
@@ -88,34 +89,37 @@ class Decomposition:
 
         A network's smallest ripples then outweigh the solution, as a coarse element's locking does.
         """
-        problem, signature = self._problem, self._problem.signature
-        load = problem.discrete.residual(signature.unstack(problem.rest()), self._at[1])
+        survey, signature = self._survey, self._survey.signature
+        load = survey.discrete.residual(signature.unstack(survey.rest()), self._at[1])
         for part in signature.stacked_parts():
-            dofs, points = part.dofs.ravel(), nodes_of(part).points
+            dofs = part.dofs.ravel()
             size = np.abs(departure := self._departure[0, dofs]).max()
-            if not size or part.name not in signature.laplacians:
+            if not size or part.name not in signature.seminorms:
                 continue
-            phases = 3 * in_unit_box(signature.mesh, points).sum(axis=1)
-            wave = np.cos(phases).repeat(part.components)
-            fields = np.stack([departure / size, wave, np.ones_like(wave), probes(1, len(wave))[0]])
-            own, waved, level, rough = (fields * self._energy(part, fields)).sum(axis=1)
+            wave, level = signature.wave(part).ravel(), part.to_dofs(np.ones(1)).ravel()
+            fields = np.stack([departure / size, wave, level, probes(1, len(wave))[0]])
+            fields[::3] *= part.units.mean()
+            own, waved, flat, rough = (fields * self._energy(part, fields)).sum(axis=1)
             norms = fields**2 @ part.mass.diagonal().repeat(part.components)
             # Scaling a large rotation stretches the body, so the load's work is a second measure.
-            work = abs(signature.stack(load).numpy()[0, dofs] @ fields[0]) / size or np.inf
+            work = (
+                abs(signature.stack(load).numpy()[0, dofs] @ fields[0]) * part.units.mean() / size
+                or np.inf
+            )
             # In a wave equation the energy is small because its terms cancel.
-            is_definite = level / rough > -1e-6 * abs(waved / rough)
+            is_definite = flat / rough > -1e-6 * abs(waved / rough)
             if is_definite and SOFT * min(abs(own), work) / norms[0] < abs(waved) / norms[1]:
                 return True
         return False
 
     def modes(self, inputs: Fields, states: Fields) -> dict[str, Modes]:
-        problem, signature = self._problem, self._problem.signature
-        system, values = problem.linearize(*self._at), signature.stack(states)
+        survey, signature = self._survey, self._survey.signature
+        system, values = survey.solver.linearize(*self._at), signature.stack(states)
         without_energy = multipliers(system) if system.row_factors is not None else system.parts
-        if proportion := find_proportion(problem):  # The network sees loads of one size.
+        if proportion := find_proportion(survey):  # The network sees loads of one size.
             sizes = LoadSize(proportion, signature)(inputs)
             values = (values / sizes)[sizes[:, 0] != 0]
-        modes, departures = {}, (values - problem.rest()).numpy()
+        modes, departures = {}, (values - survey.rest()).numpy()
         for part in system.parts:
             norms = [self._plain] if part in without_energy else [self._energy, self._plain]
             own = departures[:, part.dofs.ravel()]
@@ -127,10 +131,10 @@ class Decomposition:
 
     def _energy(self, part: Part, x: np.ndarray) -> np.ndarray:
         """A part's own block of the Jacobian times each row, Dirichlet dofs included."""
-        problem, signature, (state, inputs) = self._problem, self._problem.signature, self._at
-        nudge, dofs = 1e-6 * problem.scales[part.name].scale.max(), part.dofs.ravel()
+        survey, signature, (state, inputs) = self._survey, self._survey.signature, self._at
+        nudge, dofs = 1e-6 * survey.scales[part.name].scale.max(), part.dofs.ravel()
         steps = torch.zeros(len(x) + 1, signature.size, dtype=torch.float64)
         steps[1:, dofs] = torch.from_numpy(nudge * x)
         fields = batches.aligned(inputs | signature.unstack(signature.stack(state) + steps))
-        values = signature.stack({name: f(fields) for name, f in problem.discrete.forms.items()})
+        values = signature.stack({name: f(fields) for name, f in survey.discrete.forms.items()})
         return (values[1:] - values[:1]).numpy()[:, dofs] / nudge

@@ -8,16 +8,15 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from fxpils.core.protocols import Assembly, Sample
 from fxpils.core.signature import Signature
+from fxpils.core.system import System, magnitudes
 from fxpils.errors import InputError, SolveError
-from fxpils.forms.assembly import Assembler, Sample
-from fxpils.solvers.factorisation import Factorisation, Inverse
+from fxpils.solvers.factorisation import Factorisation, Inverse, can_factorise
 from fxpils.solvers.krylov import Krylov
 from fxpils.solvers.nullspace import EXTREME, entry_rounding, remoteness
-from fxpils.solvers.policy import can_factorise
 from fxpils.solvers.preconditioners import multipliers
 from fxpils.solvers.stability import descend, instability
-from fxpils.solvers.system import System, magnitudes
 
 TOLERANCE = 1e-10
 ROUNDING_FLOOR = 1e-6  # An ill-conditioned problem stalls between the two.
@@ -111,7 +110,7 @@ class Newton:
         iterations: The Jacobians inverted so far.
     """
 
-    assembler: Assembler
+    assembler: Assembly
     signature: Signature
     iterations: int = 0
     _inverse: Inverse | None = None
@@ -263,7 +262,7 @@ class Newton:
             start = state.copy()
             for part in parts:
                 direction = np.zeros(len(state))
-                direction[part.dofs] = (shape * self.signature.free)[part.dofs]
+                direction[part.dofs] = (shape * self.signature.free)[part.dofs] * part.units
                 start += self._amplitude(state, direction) * direction
             yield start
 

@@ -10,18 +10,23 @@ import scipy.sparse as sp
 import torch
 from scipy.sparse.csgraph import connected_components
 
+from fxpils.core import batches
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Gauge
 from fxpils.core.maps import SparseMap
+from fxpils.core.problem import DiscreteProblem, Stream
+from fxpils.core.protocols import Assembly, Sample, samples
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Layout, Part, nodes_of
-from fxpils.forms.assembly import Assembler, Sample
+from fxpils.core.stepping import Step
 
 EXTREME = 1e60
 """No field is this large in any units, nor its reciprocal this small."""
 SHIFTS = np.geomspace(EXTREME, 1 / EXTREME, 31)
 # What may remain of terms that cancel within each cell, wherever it lies.
 CELL_ROUNDING = 1e-13
+PROBED_SAMPLES = 32
+"""The number of samples in whose mean a term may show that rules out a null space."""
 
 
 @dataclass
@@ -29,12 +34,16 @@ class Probes:
     """Jacobians at many inputs and states, since a term can vanish at any single one.
 
     Attributes:
-        draw: Finds inputs, each with Newton's first iterate.
+        start: Newton's first iterates for some inputs.
     """
 
-    assembler: Assembler
-    signature: Signature
-    draw: Callable[[], list[tuple[Sample, np.ndarray]]]
+    problem: DiscreteProblem
+    assembler: Assembly
+    start: Step
+
+    @property
+    def signature(self) -> Signature:
+        return self.problem.signature
 
     def leave_undetermined(self, name: str, mode: np.ndarray) -> bool:
         """Whether all Jacobians annihilate a constant in the unknown ``name``."""
@@ -46,7 +55,13 @@ class Probes:
 
     @cached_property
     def _samples(self) -> list[tuple[Sample, np.ndarray]]:
-        return self.draw()
+        reads = self.assembler.jacobian_reads
+        count = 3 if reads.isdisjoint(self.signature.inputs) else PROBED_SAMPLES
+        drawn = self.problem.sample(count, Stream.SURVEY.generator())
+        inputs = {name: torch.cat([x[:3], x.mean(0, keepdim=True)]) for name, x in drawn.items()}
+        inputs = inputs if reads else batches.select(inputs, [0])
+        states = self.signature.stack(self.start(inputs)).numpy()
+        return list(zip(samples(inputs), states, strict=True))
 
     @cached_property
     def _noise(self) -> np.ndarray:
@@ -96,12 +111,12 @@ class Probes:
         return entry_rounding(self.signature.mesh)
 
 
-def set_gauges(signature: Signature, probes: Probes) -> None:
+def set_gauges(probes: Probes) -> None:
     """Give each unknown the gauge for the constants that no probe determines."""
-    pieces = _cell_pieces(signature.mesh)
+    signature = probes.signature
     for name, layout in signature.unknowns.items():
         constraint, vanishes = signature.constraints[name], partial(probes.leave_undetermined, name)
-        constraint.gauge = _gauge(layout, constraint.fixed, pieces, vanishes)
+        constraint.gauge = _gauge(layout, constraint.fixed, signature.mesh, vanishes)
 
 
 def remoteness(mesh: Nodes) -> float:
@@ -124,24 +139,30 @@ def _cell_pieces(mesh: Nodes) -> np.ndarray:
 
 
 def _gauge(
-    layout: Layout, fixed: np.ndarray, pieces: np.ndarray, vanishes: Callable[[np.ndarray], bool]
+    layout: Layout, fixed: np.ndarray, mesh: Nodes, vanishes: Callable[[np.ndarray], bool]
 ) -> Gauge | None:
-    """The gauge of one unknown, from its Dirichlet dofs and the connected piece of each cell."""
+    """The gauge of one unknown, from its Dirichlet dofs."""
     modes, means = [], []
     for part in layout.parts:
-        for mode in _constants(part, pieces, layout.size):
+        for mode in _constants(part, mesh, layout.size):
             if not mode[fixed].any() and vanishes(mode):
                 weights = np.zeros(layout.size)
                 weights[part.dofs] = part.mass @ mode[part.dofs]
                 modes.append(sp.csr_array(mode[None]))
-                means.append(sp.csr_array(weights[None] / weights.sum()))
+                means.append(sp.csr_array(weights[None] / (weights @ mode)))
     return Gauge(SparseMap(sp.vstack(modes).T), SparseMap(sp.vstack(means))) if modes else None
 
 
-def _constants(part: Part, pieces: np.ndarray, size: int) -> Iterator[np.ndarray]:
+def _constants(part: Part, mesh: Nodes, size: int) -> Iterator[np.ndarray]:
+    """Each component's constant on each piece. One of H(div) or H(curl) is never undetermined."""
+    if part.element and part.element.derivative != "gradient":
+        return
+    nodes = nodes_of(part)
+    pieces = _cell_pieces(nodes.submesh or mesh)
     for piece in range(pieces.max() + 1):
-        nodes = nodes_of(part).cells[pieces == piece]
-        for dofs in part.dofs.T:
+        inside = np.zeros((len(nodes.points), 1))
+        inside[nodes.cells[pieces == piece]] = 1
+        for component in np.eye(part.view.components):
             mode = np.zeros(size)
-            mode[dofs[nodes]] = 1
+            mode[part.dofs] = part.to_dofs(inside * component).round(12)
             yield mode

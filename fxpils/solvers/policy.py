@@ -4,19 +4,22 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from scipy.sparse.csgraph import connected_components
 
 from fxpils.core.maps import Chain, Diagonal, LinearMap, Table
-from fxpils.core.signature import Signature
-from fxpils.core.spaces import nodes_of
+from fxpils.core.spaces import Fields
+from fxpils.core.system import System
 from fxpils.errors import InputError
 from fxpils.inputs.scales import Scale
-from fxpils.memory import LARGEST_FACTORISATION
-from fxpils.solvers.adaptation import Anchors, Variation
+from fxpils.inputs.survey import Survey
+from fxpils.solvers.adaptation import Rescaling, Variation, find_anchors, fit_rescaling
+from fxpils.solvers.factorisation import IndividualMetric, can_factorise
+from fxpils.solvers.metric import Design, Energy, Metric, solution_norm
 from fxpils.solvers.preconditioners import (
     GAMG,
     LIGHT_GAMG,
@@ -32,7 +35,6 @@ from fxpils.solvers.preconditioners import (
     users_inverse,
 )
 from fxpils.solvers.spectrum import amplification
-from fxpils.solvers.system import System
 
 Choice = str | Mapping[str, Any] | LinearMap
 
@@ -63,11 +65,78 @@ class Limits(NamedTuple):
 CHEAP, GOOD, ANY = Limits(0.65), Limits(0.9), Limits(1.0, math.inf, math.inf)
 
 
-def can_factorise(signature: Signature) -> bool:
-    return signature.size <= LARGEST_FACTORISATION[signature.mesh.tdim]
+def build_metric(
+    design: Design, survey: Survey, states: Fields, inputs: Fields, use_form: bool = True
+) -> Metric:
+    """P and B for some states and their inputs.
+
+    Without ``use_form``, they come from the Jacobian even if the problem has a form P.
+    """
+    adaptable = not isinstance(design.preconditioner, LinearMap)
+    names = [name for name in inputs if adaptable and name in survey.solver.reads]
+    variation = Variation(survey, states, inputs, names)
+    anchors = find_anchors(variation) if adaptable else None
+    first = variation.systems[0] if survey.solver.reads else variation.typical
+    symmetric, built = first.row_factors is not None, []
+    for system in variation.around(anchors):
+        system.surrogate = system.surrogate if use_form else None
+        built.append(choose(system, design.preconditioner, symmetric, design.schur_weight))
+    inverses = [b.inverse for b in built if b.inverse]
+
+    @cache
+    def spread(rescaling: Rescaling | None) -> float:
+        trial = Metric(inverses, None, "", anchors=anchors, rescaling=rescaling)
+        return variation.spread(lambda sample: cast(LinearMap, trial.maps(sample)[1]))
+
+    rescaling = fit_rescaling(variation) if names and inverses and not anchors else None
+    if rescaling and spread(None) <= LEAST_GAIN * spread(rescaling):
+        rescaling = None
+    name = " or ".join(dict.fromkeys(b.name for b in built))
+    name += f" at the nearest of {len(anchors)} typical inputs" if anchors else ""
+    name += " rescaled for each sample" if rescaling else ""
+    metric = _in_norm(design, survey, built, name, first)
+    metric.anchors, metric.rescaling = anchors, rescaling
+    # An energy's gradient is exact however poor the preconditioner is.
+    automatic = design.preconditioner == design.norm == "auto" and metric.error_norm
+    if automatic and names and survey.is_linear and can_factorise(survey.signature):
+        widened = spread(rescaling) / built[0].spread
+        if widened > WORST_WIDENING:
+            return IndividualMetric(variation.linearize, automatic, widened)
+    return metric
 
 
-def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) -> Preconditioner:
+def _in_norm(
+    design: Design, survey: Survey, built: list[Preconditioner], name: str, system: System
+) -> Metric:
+    """The preconditioners as B in the dual norm, or as P in any other."""
+    contraction, norm = max(b.contraction for b in built), design.norm
+    inverses = [b.inverse for b in built if b.inverse]
+    if norm in ("auto", "dual") and all(b.norm() for b in built):
+        norms = [cast(LinearMap, b.norm()) for b in built]
+        shares = Shares(system, norms[0], survey.scales)
+        # The dual norm needs one application, not two.
+        if norm == "dual" or not (shares.neglects_a_part and len(inverses) == len(built)):
+            maps = list(map(shares.levelled, norms))
+            metric = Metric(maps, None, f"{name}, in the dual norm", contraction)
+            if norm == "auto" and all(b.rows is not None for b in built):
+                rows = cast(np.ndarray, built[0].rows) * shares.factors**2
+                cycles = design.preconditioner != "auto" or all(b.is_good for b in built)
+                diagonal = None if cycles else Table(np.abs(rows) / system.stiffness)
+                metric.energy = Energy(Table(rows), diagonal)
+            return metric
+    if norm == "dual" or len(inverses) < len(built):
+        reason = "is not symmetric positive definite" if norm == "dual" else "is no inverse"
+        raise InputError(
+            f"The {name} {reason} here, so it cannot serve in the {norm} norm. Use the "
+            "automatic loss; a saddle point has an inverse with the preconditioner 'lu'."
+        )
+    norm = "sobolev" if norm == "auto" else norm
+    states = survey.responses.states if norm == "sobolev" else None
+    weights = solution_norm(survey.signature, survey.scales, norm != "euclidean", states)
+    return Metric(inverses, weights, f"{name}, in the {norm} norm", contraction)
+
+
+def choose(system: System, choice: Choice, symmetric: bool, schur_weight: float) -> Preconditioner:
     """The preconditioner that ``choice`` names, or the best one for ``"auto"``.
 
     Args:
@@ -80,7 +149,7 @@ def build(system: System, choice: Choice, symmetric: bool, schur_weight: float) 
         own = users_inverse(system, choice)
         return replace(own, inverse=None) if _is_only_a_norm(own, system) else own
     if system.surrogate:
-        return _from_surrogate(system, build(system.surrogate, choice, True, schur_weight))
+        return _from_surrogate(system, choose(system.surrogate, choice, True, schur_weight))
     symmetric = symmetric and system.row_factors is not None
     if choice != "auto":
         return _build(system, select_method(choice), symmetric, schur_weight)
@@ -99,7 +168,7 @@ def _candidates(system: System, symmetric: bool) -> Iterator[tuple[Method, Limit
     uncoupled = multipliers(system) or all(part.components == 1 for part in system.parts)
     if symmetric and uncoupled and signature.mesh.tdim < 3:
         # Roll-outs learn more slowly with less smoothing, so they try fewer coarse unknowns.
-        yield SPARSE_GAMG if signature.feedback else LIGHT_GAMG, CHEAP
+        yield SPARSE_GAMG if signature.stepping else LIGHT_GAMG, CHEAP
     if symmetric:
         yield GAMG, GOOD
     if not can_factorise(signature):
@@ -139,20 +208,6 @@ def _build(system: System, method: Method, symmetric: bool, schur_weight: float)
     )
 
 
-def _typical_systems(variation: Variation, anchors: Anchors | None) -> Iterator[System]:
-    """For each anchor, the Jacobian of the samples that are nearest to it."""
-    if anchors is None:
-        yield variation.typical
-        return
-    distances = anchors.distances(variation.inputs)
-    for route, column in enumerate(distances.T):
-        # A mean over unlike states is stiffer than any of them, so the nearest stands alone.
-        members = (
-            1 if variation.problem.jacobian_reads_state else (distances.argmin(1) == route).sum()
-        )
-        yield variation.among(column.argsort()[: max(1, int(members))])
-
-
 class Shares:
     """Energies of parts that are coupled have common units; those of separate groups have none.
 
@@ -182,8 +237,6 @@ def _energies(system: System, norm: LinearMap, scales: dict[str, Scale]) -> np.n
     """For each part, the norm of the residual that a long wave of the part's scale causes."""
     waves = np.zeros((len(system.parts), len(system.free)))
     for wave, part in zip(waves, system.parts, strict=True):
-        points = nodes_of(part).points
-        phase = 3 * (points - points.min(axis=0)).sum(axis=1) / np.ptp(points, axis=0).max()
-        wave[part.dofs] = np.cos(phase)[:, None] * scales[part.name].scale
+        wave[part.dofs] = system.signature.wave(part) * scales[part.name].scale[0]
     residuals = torch.from_numpy(waves @ system.jacobian.T).contiguous()
     return (residuals * norm.apply(residuals)).sum(dim=1).numpy(force=True)

@@ -11,7 +11,8 @@ import torch
 
 from fxpils.core.constraints import Gauged
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, LinearMap, SparseMap, Table
-from fxpils.core.spaces import Part, nodes_of
+from fxpils.core.spaces import Part
+from fxpils.core.system import System, rigid_modes
 from fxpils.errors import InputError
 from fxpils.solvers import grids
 from fxpils.solvers.petsc import PetscMap, PetscSolver
@@ -22,7 +23,6 @@ from fxpils.solvers.spectrum import (
     preconditioned_eigenvalues,
     spread,
 )
-from fxpils.solvers.system import System, rigid_modes
 
 # Entries further from one are scaled: PETSc's test for a zero pivot is absolute, and float32 ends.
 ORDINARY_SIZES = 1e-6, 1e15
@@ -181,7 +181,7 @@ def _bridge(
     free: np.ndarray,
 ) -> PetscMap:
     """``method`` on ``matrix``, which is the block of the Jacobian that belongs to ``parts``."""
-    if method is GAMG and all(n.tdim == 3 and n.degree <= 1 for n in map(nodes_of, parts)):
+    if method is GAMG and all(p.nodes and p.nodes.tdim == 3 and p.nodes.degree <= 1 for p in parts):
         method = SPARSE_GAMG  # Or the coarse matrices fill in.
     options = {**method.options, **({} if symmetric else method.nonsymmetric)}
     modes = transfers = None

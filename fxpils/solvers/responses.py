@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from fxpils.core import batches
-from fxpils.core.problem import BaseProblem, Stream
+from fxpils.core.problem import Stream
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, SolveError
 from fxpils.inputs.scales import Scaling
-from fxpils.inputs.survey import Responses
-from fxpils.solvers.factorisation import Factorisation
+from fxpils.inputs.survey import FIRST_SOLVES, MOST_SOLVES, Responses, Survey
+from fxpils.solvers.factorisation import Factorisation, can_factorise
 from fxpils.solvers.metric import solution_norm
 from fxpils.solvers.modes import Decomposition
-from fxpils.solvers.policy import can_factorise
 
-FIRST_SOLVES, MOST_SOLVES = 4, 32
 MOST_STATES = 64
 MOST_SWEEPS = 12
 # Relative errors in a norm with derivatives. Sweeps that miss more of a known solution are no
@@ -29,32 +27,33 @@ WORST_SWEEP, USEFUL = 0.03, 0.1
 FEW_NUMBERS = 6
 
 
-def find_responses(problem: BaseProblem, inputs: Fields, states: Fields) -> Responses:
+def find_responses(survey: Survey) -> Responses:
     """The responses, from the solves or roll-outs that have given the scales."""
-    signature, count = problem.signature, batches.batch_size(inputs)
-    if signature.feedback:
+    inputs, states = survey.responses.inputs, survey.responses.states
+    signature, count = survey.signature, batches.batch_size(inputs)
+    if signature.stepping:
         rows = np.random.default_rng(0).permutation(count)[:MOST_STATES]
         inputs, states = batches.select(inputs, rows), batches.select(states, rows)
-        return Responses(inputs, states, count // problem.discrete.horizon, {})
+        return Responses(inputs, states, count // survey.discrete.horizon, {})
     spent = count
-    if problem.discrete.splits:  # The scales' samples may hold rows that are kept for the test.
-        inputs = problem.discrete.training_inputs(FIRST_SOLVES, Stream.RESPONSES.generator(0, 0))
-        states, count, spent = problem.solve(inputs), FIRST_SOLVES, spent + FIRST_SOLVES
+    if survey.discrete.splits:  # The scales' samples may hold rows that are kept for the test.
+        inputs = survey.discrete.training_inputs(FIRST_SOLVES, Stream.RESPONSES.generator(0, 0))
+        states, count, spent = survey.solver.solve(inputs), FIRST_SOLVES, spent + FIRST_SOLVES
     total = int(np.clip(4e6 // signature.size, MOST_SOLVES, MOST_STATES))
     size = int(np.clip(4e6 // signature.input_size, total, 256))
-    pool = problem.discrete.training_inputs(size, Stream.RESPONSES.generator())
-    positions = _positions(problem, batches.concatenate([inputs, pool]))
-    decomposition = Decomposition(problem, inputs, states)
+    pool = survey.discrete.training_inputs(size, Stream.RESPONSES.generator())
+    positions = _positions(survey, batches.concatenate([inputs, pool]))
+    decomposition = Decomposition(survey, inputs, states)
     is_soft = decomposition.is_soft()
     few = sum(map(_dimension, positions)) <= FEW_NUMBERS
     wants_modes = is_soft or few
-    if problem.is_linear and not wants_modes:
+    if survey.is_linear and not wants_modes:
         return Responses(inputs, states, spent, {})
     if not (chosen := _spread_out(torch.cat(positions, dim=1), count, total - count)):
         return Responses(inputs, states, spent, {})
     further = batches.select(pool, chosen)
     everyone = batches.concatenate([inputs, further])
-    if (swept := _swept(problem, everyone, states)) is not None:
+    if (swept := _swept(survey, everyone, states)) is not None:
         inputs, states = everyone, swept
     else:
         pairs = [(inputs, states)]
@@ -62,7 +61,7 @@ def find_responses(problem: BaseProblem, inputs: Fields, states: Fields) -> Resp
             spent += 1
             sample = batches.select(further, [row])
             with suppress(SolveError, InputError):  # The test reports samples without a solution.
-                pairs.append((sample, problem.solve(sample)))
+                pairs.append((sample, survey.solver.solve(sample)))
         inputs, states = map(batches.concatenate, zip(*pairs, strict=True))
     modes = decomposition.modes(inputs, states) if wants_modes else {}
     missed = max((m.missed for m in modes.values() if len(m.shapes)), default=np.inf)
@@ -70,15 +69,15 @@ def find_responses(problem: BaseProblem, inputs: Fields, states: Fields) -> Resp
     return Responses(inputs, states, spent, modes if is_useful else {}, few)
 
 
-def _positions(problem: BaseProblem, inputs: Fields) -> list[Tensor]:
+def _positions(survey: Survey, inputs: Fields) -> list[Tensor]:
     """For each input, coordinates in which distances between samples mean alike."""
     positions = []
-    for name, layout in problem.signature.inputs.items():
-        read = problem.signature.support[name]
-        values = Scaling(layout, problem.scales).standardize(inputs[name])
+    for name, layout in survey.signature.inputs.items():
+        read = survey.signature.view.support[name]
+        values = Scaling(layout, survey.scales).standardize(inputs[name])
         values = values[:, read[:: 1 + len(read) // 1000]]
         # The few numbers of a Constant tend to matter more than the many of a field.
-        positions.append(values / values.shape[1] ** 0.5 / (2 if layout.parts[0].nodes else 1))
+        positions.append(values / values.shape[1] ** 0.5 / (2 if layout.view.parts[0].nodes else 1))
     return positions
 
 
@@ -100,29 +99,29 @@ def _spread_out(positions: Tensor, known: int, count: int) -> list[int]:
     return chosen
 
 
-def _swept(problem: BaseProblem, inputs: Fields, solved: Fields) -> Fields | None:
+def _swept(survey: Survey, inputs: Fields, solved: Fields) -> Fields | None:
     """States from a few applications of one factorisation, if they are near the known solutions.
 
     Those are the solutions of the first samples. Step lengths are Barzilai and Borwein's.
     """
-    signature, known = problem.signature, problem.signature.stack(solved)
-    if not (problem.jacobian_reads and can_factorise(signature)):
+    signature, known = survey.signature, survey.signature.stack(solved)
+    if not (survey.solver.reads and can_factorise(signature)):
         return None  # Each application would be a solve, and is counted as one.
     first, others = (batches.select(inputs, rows) for rows in np.s_[: len(known), len(known) :])
     try:
-        inverse = Factorisation(problem.linearize(solved, first))
+        inverse = Factorisation(survey.solver.linearize(solved, first))
     except SolveError:
         return None
-    norm = solution_norm(signature, problem.scales, states=solved)
+    norm = solution_norm(signature, survey.scales, states=solved)
 
     def inner(x: Tensor, y: Tensor) -> Tensor:
         return (x * norm(y)).sum(dim=1, keepdim=True)
 
     def sweeps(given: Fields) -> Iterator[Tensor]:
-        start = signature.unstack(problem.rest().expand(batches.batch_size(given), -1))
+        start = survey.at_rest(given)
         state, last = signature.stack(signature.impose(start, given)), None
         for _ in range(MOST_SWEEPS):
-            residual = signature.stack(problem.discrete.residual(signature.unstack(state), given))
+            residual = survey.discrete.stacked_residual(state, given)
             step = torch.from_numpy(np.stack([inverse.correction(r) for r in residual.numpy()]))
             length: Tensor | float = 1.0
             if last:
@@ -134,13 +133,13 @@ def _swept(problem: BaseProblem, inputs: Fields, solved: Fields) -> Fields | Non
     def squares(x: Tensor) -> Tensor:
         return x * norm(x) @ torch.from_numpy(signature.membership)
 
-    allowed = WORST_SWEEP**2 * squares(known - problem.rest())
+    allowed = WORST_SWEEP**2 * squares(known - survey.rest())
     with np.errstate(all="ignore"):
         for count, state in enumerate(sweeps(first)):
             if (squares(state - known) <= allowed).all():
                 # Other samples may be harder, which their last step shows.
                 *_, before, states = islice(sweeps(others), count + 3)
-                bound = (2 * WORST_SWEEP) ** 2 * squares(states - problem.rest())
+                bound = (2 * WORST_SWEEP) ** 2 * squares(states - survey.rest())
                 settled = (squares(states - before) <= bound).all()
                 return signature.unstack(torch.cat([known, states])) if settled else None
     return None

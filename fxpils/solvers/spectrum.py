@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fxpils.core.maps import LinearMap, SparseMap
+from fxpils.core.system import System
 from fxpils.errors import InputError
-from fxpils.solvers.system import System
 
 Map = Callable[[Tensor], Tensor]
 
@@ -195,7 +195,7 @@ def spread(eigenvalues: np.ndarray) -> float:
 def amplification(system: System, inverse: LinearMap) -> float:
     """The largest factor by which one application of ``inverse`` multiplies an error, in L²."""
     units = np.array([np.median(system.weights[p.dofs]) for p in system.parts])[system.owners]
-    jacobian, mass = SparseMap(system.jacobian), torch.from_numpy(system.volumes * units**2)
+    jacobian, mass = SparseMap(system.jacobian), torch.from_numpy(system.masses * units**2)
     error = system.admissible(probes(1, len(mass)) / torch.from_numpy(units))
     for _ in range(5):
         error = error / (mass * error**2).sum().sqrt().clamp(min=1e-150)

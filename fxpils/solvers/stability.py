@@ -7,9 +7,9 @@ import scipy.sparse as sp
 import torch
 
 from fxpils.core.maps import through_numpy
+from fxpils.core.system import System
 from fxpils.solvers.factorisation import Factorisation, Inverse
 from fxpils.solvers.spectrum import arnoldi, probes
-from fxpils.solvers.system import System
 
 # A buckling mode is among the softest, which a few steps with the inverse bring out.
 KRYLOV_STEPS = 4

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fxpils.losses.preconditioned import PreconditionedLoss
 from fxpils.training.evaluation import Evaluation
 from fxpils.training.loop import Trainer
 from fxpils.training.recipe import WARM_UP_STEPS
@@ -76,8 +77,8 @@ def _causes_in_steps(trainer: Trainer) -> Iterator[str]:
 
 def _causes_in_loss(trainer: Trainer) -> Iterator[str]:
     loss, steps = trainer.recent_loss, len(trainer.losses)
-    metric = getattr(trainer.loss, "metric", None)
-    contraction = getattr(metric, "contraction", None)
+    metric = trainer.loss.metric if isinstance(trainer.loss, PreconditionedLoss) else None
+    contraction = metric.contraction if metric else None
     unpreconditioned = metric is not None and not (metric.preconditioners or metric.error_norm)
     if poor := unpreconditioned or (contraction or 0) > POOR_CONTRACTION:
         state = "is none" if unpreconditioned else f"is poor (contraction {contraction:.2f})"

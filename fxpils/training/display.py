@@ -8,9 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from fxpils.core.problem import BaseProblem
+from fxpils.base import BaseProblem
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Layout
+from fxpils.core.spaces import Layout, Part
 from fxpils.networks.network import signature_of
 from fxpils.saved import SavedProblem
 
@@ -103,18 +103,18 @@ def _describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
         if constraint.gauge:
             count = constraint.gauge.means.matrix.shape[0]
             yield "Gauge", f"{name} has {count} undetermined constant(s); its mean is set to zero"
-    for name, unknown in signature.feedback.items():
+    for name, unknown in signature.stepping.states.items():
         yield "Time step", f"{unknown} feeds back into {name}"
 
 
 def _fields(layouts: dict[str, Layout]) -> str:
-    return ", ".join(
-        f"{part.name} ({len(part.dofs):,} nodes of degree {part.nodes.degree} x {part.components})"
-        if part.nodes
-        else f"{part.name} (constant x {part.components})"
-        for layout in layouts.values()
-        for part in layout.parts
-    )
+    def size(part: Part) -> str:
+        if part.element:
+            return f"{part.dofs.size:,} dofs"
+        blocks = f"{len(part.dofs):,} nodes of degree {part.nodes.degree}" if part.nodes else ""
+        return f"{blocks or 'constant'} x {part.components}"
+
+    return ", ".join(f"{p.name} ({size(p)})" for layout in layouts.values() for p in layout.parts)
 
 
 def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -117,13 +117,15 @@ def evaluate(
     sums: Any = 0
     for inputs, states in cases:
         exact = torch.stack([signature.stack(state) for state in states], dim=1)
-        predicted = _roll_out(operator, inputs, len(states))
+        # Unlike ``rollout``, this goes on however far a state strays.
+        steps = signature.stepping.run(operator.predict_in_chunks, inputs, len(states))
+        predicted = torch.stack([signature.stack(state) for state, _ in steps], dim=1)
         if example is None:
             example = (inputs, signature.unstack(predicted), signature.unstack(exact))
             # Variances are taken about one sample, lest they cancel against a large mean.
             pivot = exact[:1]
         initial = {name: torch.zeros_like(values) for name, values in states[0].items()}
-        initial |= {unknown: inputs[name] for name, unknown in signature.feedback.items()}
+        initial |= signature.stepping.previous(inputs)
         errors.append(norms(predicted - exact))
         whole = torch.cat([signature.stack(initial)[:, None], exact], dim=1)
         references.append(norms(whole))
@@ -170,15 +172,6 @@ def evaluate(
 def _is_raised(scale: Scale) -> bool:
     """Whether a part is further from zero than it varies, as a temperature in kelvin is."""
     return bool(np.abs(scale.rest).max() > (scale.high - scale.low).max())
-
-
-def _roll_out(operator: Operator, inputs: Fields, steps: int) -> Tensor:
-    """``(batch, steps, dofs)``. Unlike ``rollout``, it goes on however far a state strays."""
-    signature, states = operator.signature, []
-    for _ in range(steps):
-        states.append(operator.predict_in_chunks(inputs))
-        inputs = signature.advance(states[-1], inputs)
-    return torch.stack([signature.stack(state) for state in states], dim=1)
 
 
 class _Share(NamedTuple):

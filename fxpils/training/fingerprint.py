@@ -2,14 +2,16 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
+from fxpils.base import BaseProblem
 from fxpils.core import batches
-from fxpils.core.problem import BaseProblem, DiscreteProblem, RowSampler, Stream
+from fxpils.core.problem import DiscreteProblem, RowSampler, Stream
+from fxpils.core.protocols import Loss, Refreshable
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.inputs.scales import Scale, Scaling
@@ -41,7 +43,7 @@ class Run:
 
     problem: BaseProblem
     model: nn.Module
-    loss: nn.Module
+    loss: Loss
     settings: Settings
 
     def facts(self) -> Facts:
@@ -56,7 +58,7 @@ class Run:
             "the saved preconditioner": saved and (saved.metric.description, saved.frozen_at),
             "the network's size": f"{sum(sizes)} weights in {len(sizes)} tensors",
             **_arguments(self.model, "the network"),
-            **_arguments(self.loss, "the loss"),
+            **_arguments(cast(nn.Module, self.loss), "the loss"),
         }
 
     @torch.no_grad()
@@ -82,12 +84,12 @@ class Run:
     def _own_losses(self, solution: Fields, inputs: Fields) -> list[torch.Tensor]:
         """The values of a user's loss. Those of the built-in ones vary with the machine."""
         built_in = any(type(m).__module__.startswith("fxpils.") for m in self.loss.modules())
-        if built_in or hasattr(self.loss, "refresh") or list(self.loss.parameters()):
+        if built_in or isinstance(self.loss, Refreshable) or list(self.loss.parameters()):
             return []
         arguments = (batches.convert(f, device_of(self.loss)) for f in (solution, inputs))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return [self.loss.per_sample(*arguments).cpu()]  # type: ignore[operator]
+            return [self.loss.per_sample(*arguments).cpu()]
 
 
 def _states(
@@ -96,9 +98,9 @@ def _states(
     """Four constant states, and four rough ones."""
     constant, rough = {}, {}
     for name, layout in problem.signature.unknowns.items():
-        scaling, noise = Scaling(layout, scales), rng.uniform(-0.1, 0.1, (4, layout.size))
+        scaling, noise = Scaling(layout, scales), rng.uniform(-0.1, 0.1, (4, layout.view.size))
         rough[name] = scaling.restore(torch.from_numpy(noise))
-        constant[name] = scaling.restore(torch.zeros_like(rough[name]))
+        constant[name] = scaling.restore(torch.from_numpy(0 * noise))
     return constant, rough
 
 
@@ -128,7 +130,7 @@ def _arguments(module: nn.Module, title: str) -> Facts:
 def _kind(loss: nn.Module) -> str:
     if isinstance(loss, PreconditionedLoss):
         return "preconditioned"  # Its description holds what it measured on this machine.
-    return "your own" if hasattr(loss, "refresh") else getattr(loss, "description", "your own")
+    return "your own" if isinstance(loss, Refreshable) else getattr(loss, "description", "your own")
 
 
 def _is_plain(value: Any) -> bool:

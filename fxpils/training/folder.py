@@ -142,8 +142,8 @@ class RunFolder:
 
             plot_comparison(picture, signature.mesh, signature.unknowns, *last)
 
-        frames = (0, slice(None)) if signature.feedback else (slice(None), 0)
-        shown = slice(1 if signature.feedback else None)
+        frames = (0, slice(None)) if signature.stepping else (slice(None), 0)
+        shown = slice(1 if signature.stepping else None)
         fields = {n: (signature.inputs[n], v[shown].numpy()) for n, v in inputs.items()}
         for name, layout in signature.unknowns.items():
             prediction, reference = predictions[name][frames], references[name][frames]

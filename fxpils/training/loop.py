@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fxpils.base import BaseProblem
 from fxpils.core import batches
-from fxpils.core.problem import BaseProblem, Stream
+from fxpils.core.problem import Stream
+from fxpils.core.protocols import Loss, Refreshable
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, SolveError
 from fxpils.files.operators import weights_of
@@ -23,7 +25,7 @@ from fxpils.training.machine import seed_torch
 from fxpils.training.parallel import SharedOptimizer, on_cpu
 from fxpils.training.recipe import WARM_UP_STEPS, Recipe
 from fxpils.training.recovery import Recovery, divergence
-from fxpils.training.samples import Samples
+from fxpils.training.samples import RollOuts, Samples
 from fxpils.training.settings import Settings
 from fxpils.training.start import calibrate
 
@@ -46,7 +48,7 @@ class Trainer:
         self,
         problem: BaseProblem,
         operator: Operator,
-        loss: Any,
+        loss: Loss,
         settings: Settings,
         ranks: Ranks | None = None,
     ) -> None:
@@ -57,14 +59,15 @@ class Trainer:
         self._share_weights()
         self.optimizer = SharedOptimizer(self.recipe.optimizer, self.ranks)
         self.recovery = Recovery(operator.model, self.optimizer)
-        self.samples = Samples(problem.discrete, operator.scales, settings, self.ranks, self.device)
+        source = RollOuts if problem.signature.stepping else Samples
+        self.samples = source(problem.discrete, operator.scales, settings, self.ranks, self.device)
         self.losses: list[float] = []
         self.seconds, self.skipped_samples = 0.0, 0
         self.history = self.ranks.on_first(lambda: History.of(operator.metrics, problem.discrete))
         self._calibrate()
         loss.to(self.device)
-        moves = problem.jacobian_reads_state
-        self._refreshes = list(REFRESHES) if moves and hasattr(loss, "refresh") else []
+        moves = isinstance(loss, Refreshable) and problem.survey().reads_state
+        self._refreshes = list(REFRESHES) if moves else []
         self._linearized_at: tuple[Fields, Fields] | None = None
 
     @property
@@ -138,6 +141,7 @@ class Trainer:
         self._unit, self.dtype = self.ranks.on_first(lambda: calibrate(*arguments))
 
     def _linearize(self, solution: Fields, inputs: Fields) -> None:
+        assert isinstance(self.loss, Refreshable)
         self.loss.refresh(solution, inputs)
         self._linearized_at = (solution, inputs)
         self._calibrate()  # Another preconditioner, perhaps in another norm, has another unit.
@@ -157,7 +161,7 @@ class Trainer:
         predict = self.operator.predict_in_chunks
         if isinstance(self.loss, PreconditionedLoss) and not self.loss.is_stale(predict):
             return None
-        solution, inputs = self.problem.discrete.survey_predictions(predict)
+        solution, inputs = self.problem.discrete.predictions(predict)
         return (solution, inputs) if all(x.isfinite().all() for x in solution.values()) else None
 
     def _share_weights(self) -> None:

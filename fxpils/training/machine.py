@@ -7,7 +7,6 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import psutil
@@ -16,7 +15,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxpils import memory
-from fxpils.core.problem import BaseProblem, Stream
+from fxpils.base import BaseProblem
+from fxpils.core.problem import Stream
+from fxpils.core.protocols import Loss
 from fxpils.errors import InputError
 from fxpils.memory import cgroup_limits
 from fxpils.networks.precision import without_tf32
@@ -121,7 +122,7 @@ def seed_torch(rng: np.random.Generator, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def check_training_memory(problem: BaseProblem, operator: Operator, loss: Any, batch: int) -> None:
+def check_training_memory(problem: BaseProblem, operator: Operator, loss: Loss, batch: int) -> None:
     one, two = (_kept_bytes(problem, operator, loss, count) for count in (1, 2))
     inputs = 8 * problem.signature.input_size
     each = OVERHEAD * (max(two - one, 0) + inputs + 8 * problem.signature.size)
@@ -134,7 +135,7 @@ def check_training_memory(problem: BaseProblem, operator: Operator, loss: Any, b
     )
 
 
-def _kept_bytes(problem: BaseProblem, operator: Operator, loss: Any, count: int) -> int:
+def _kept_bytes(problem: BaseProblem, operator: Operator, loss: Loss, count: int) -> int:
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

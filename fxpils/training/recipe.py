@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fxpils.core.problem import BaseProblem
+from fxpils.core.protocols import Loss
 from fxpils.errors import InputError
+from fxpils.inputs.survey import Survey
 from fxpils.losses.relative import RelativeLoss
 from fxpils.networks.network import Network
 from fxpils.training.settings import DEFAULT_STEPS, ROLL_OUT_STEPS, Settings
@@ -23,12 +24,12 @@ def has_no_lattice(model: nn.Module) -> bool:
     return isinstance(model, Network) and model.settings.get("depth") == 0
 
 
-def default_steps(model: nn.Module, loss: nn.Module, problem: BaseProblem) -> int:
-    usual = ROLL_OUT_STEPS if problem.signature.feedback else DEFAULT_STEPS
+def default_steps(model: nn.Module, loss: Loss, survey: Survey) -> int:
+    usual = ROLL_OUT_STEPS if survey.signature.stepping else DEFAULT_STEPS
     has_energy = isinstance(loss, RelativeLoss) and loss.metric.energy
-    if has_no_lattice(model) and not problem.is_linear:
+    if has_no_lattice(model) and not survey.is_linear:
         dofs, factor = WITH_ENERGY if has_energy else WITHOUT_ENERGY
-        return min(factor * usual, max(usual, int(round(dofs / problem.signature.size, -3))))
+        return min(factor * usual, max(usual, int(round(dofs / survey.signature.size, -3))))
     if isinstance(model, Network) and model.settings.get("modes") and has_energy:
         return usual if has_no_lattice(model) else usual * 4 // 3
     return (model.steps if isinstance(model, Network) else None) or usual

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from fxpils import memory
-from fxpils.core.problem import TEST_BATCH, BaseProblem
+from fxpils.base import BaseProblem
+from fxpils.core.problem import TEST_BATCH
 from fxpils.errors import Error, InputError, TrainingError
 from fxpils.losses.selection import select_loss
 from fxpils.operator import Operator
@@ -180,9 +181,13 @@ def _set_up(
     choice = (settings.loss, settings.preconditioner, settings.schur_weight)
     loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
     if not (settings.steps or settings.minutes):
-        settings = dataclasses.replace(settings, steps=default_steps(operator.model, loss, problem))
+        settings = dataclasses.replace(
+            settings, steps=default_steps(operator.model, loss, problem.survey())
+        )
     if device.type == "cpu":
-        check_training_memory(problem, operator.cpu(), loss.cpu(), math.ceil(settings.batch / size))
+        check_training_memory(
+            problem, operator.cpu(), loss.to("cpu"), math.ceil(settings.batch / size)
+        )
     return Run(problem, operator.model, loss, settings), operator
 
 
@@ -215,7 +220,7 @@ def _take_steps(
                 _mark_unfinished(trainer, resumable=folder is not None)
         if checkpoints:
             checkpoints.save(trainer)
-        operator.survey(trainer.problem.discrete)
+        operator.set_limits(trainer.problem.discrete)
         if folder and not was_tested:  # The test can take long, or be cut short.
             trainer.ranks.on_first(lambda: folder.save_operator(operator))
         stop = max(trainer.ranks.collect(received()))

@@ -1,5 +1,7 @@
 """The inputs of each training step."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
@@ -22,11 +24,6 @@ MOST_KEYS = 1_000_000  # A function that repeats itself has done so by then.
 class Samples:
     """One rank's rows of batches that depend on the seed and the step alone.
 
-    For a time step, each row of the batch follows roll-outs of the operator itself. Their
-    lengths differ from row to row, up to the horizon, so every batch has states of many ages and
-    more of the early ones, whose errors last longest.
-    Half of the rows draw their other inputs anew at each step; the rest keep them.
-
     Attributes:
         drawn: For each input that a user's function samples, the keys of the values so far.
     """
@@ -41,14 +38,7 @@ class Samples:
     ) -> None:
         self._problem, self._batch, self._seed = problem, settings.batch, settings.seed
         self._ranks, self._rows, self._device = ranks, ranks.share(settings.batch), device
-        signature = problem.signature
-        self._scalings = {
-            name: Scaling(signature.inputs[name], scales) for name in signature.feedback
-        }
-        self._reach = {
-            name: max(scales[part.name].reach for part in signature.inputs[name].parts)
-            for name in signature.feedback
-        }
+        signature, self._scales = problem.signature, scales
         self._carried: Fields = {}
         self._fixed: Fields = {}
         self._orders: dict[int, np.ndarray] = {}
@@ -62,20 +52,7 @@ class Samples:
             self._fixed = self._new(count, Stream.FIXED_SET.generator(self._seed))
 
     def draw(self, step: int, progress: float = 1.0) -> Fields:
-        fresh = batches.convert(batches.select(self._whole_batch(step), self._rows), self._device)
-        if not self._carried:
-            return fresh
-        rows = torch.arange(self._batch, device=self._device)[self._rows]
-        longest = self._problem.horizon * min(1.0, progress / GROWTH)
-        lengths = (longest * (rows + 1) / self._batch).ceil().clamp(min=1).long()
-        going = (step + rows) % lengths != 0
-        for name, scaling in self._scalings.items():
-            distance = scaling.standardize(self._carried[name]).abs().amax(dim=1)
-            going &= distance < FURTHEST_STATE * self._reach[name]
-        for name, values in self._carried.items():
-            keep = going if name in self._scalings else going & (rows % 2 == 0)
-            fresh[name] = torch.where(keep[:, None], values, fresh[name])
-        return fresh
+        return batches.convert(batches.select(self._whole_batch(step), self._rows), self._device)
 
     def _whole_batch(self, step: int) -> Fields:
         if not self._fixed:
@@ -106,17 +83,10 @@ class Samples:
             return self._orders[epoch]
         return Stream.EPOCHS.generator(self._seed, epoch).permutation(count)
 
-    @torch.no_grad()
     def visit(self, solution: Fields, inputs: Fields) -> None:
         """Take note of the predictions for the batch that was drawn last."""
-        signature = self._problem.signature
-        if signature.feedback:
-            state = signature.gauge(signature.impose(solution, inputs))
-            following = signature.advance(state, inputs)
-            self._carried = {n: x.detach().double().contiguous() for n, x in following.items()}
 
     def restart(self) -> None:
-        """Drop the roll-outs."""
         self._carried = {}
 
     def state(self) -> Fields:
@@ -126,6 +96,47 @@ class Samples:
 
     def load(self, state: Fields) -> None:
         self._carried = batches.convert(batches.select(state, self._rows), self._device)
+
+
+class RollOuts(Samples):
+    """The samples of a time step: each row of the batch follows roll-outs of the operator itself.
+
+    Their lengths differ from row to row, up to the horizon, so every batch has states of many ages
+    and more of the early ones, whose errors last longest. Half of the rows draw their other inputs
+    anew at each step; the rest keep them.
+    """
+
+    def draw(self, step: int, progress: float = 1.0) -> Fields:
+        fresh = super().draw(step)
+        if not self._carried:
+            return fresh
+        rows = torch.arange(self._batch, device=self._device)[self._rows]
+        longest = self._problem.horizon * min(1.0, progress / GROWTH)
+        lengths = (longest * (rows + 1) / self._batch).ceil().clamp(min=1).long()
+        going = (step + rows) % lengths != 0
+        for name, (scaling, reach) in self._states.items():
+            distance = scaling.standardize(self._carried[name]).abs().amax(dim=1)
+            going &= distance < FURTHEST_STATE * reach
+        for name, values in self._carried.items():
+            keep = going if name in self._states else going & (rows % 2 == 0)
+            fresh[name] = torch.where(keep[:, None], values, fresh[name])
+        return fresh
+
+    @torch.no_grad()
+    def visit(self, solution: Fields, inputs: Fields) -> None:
+        signature = self._problem.signature
+        state = signature.gauge(signature.impose(solution, inputs))
+        following = signature.stepping.advance(state, inputs)
+        self._carried = {n: x.detach().double().contiguous() for n, x in following.items()}
+
+    @cached_property
+    def _states(self) -> dict[str, tuple[Scaling, float]]:
+        signature, scales = self._problem.signature, self._scales
+        return {
+            name: (Scaling(layout, scales), max(scales[part.name].reach for part in layout.parts))
+            for name, layout in signature.inputs.items()
+            if name in signature.stepping.states
+        }
 
 
 def _known_keys(sampler: Sampler) -> set[int]:

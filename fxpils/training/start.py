@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxpils.base import BaseProblem
 from fxpils.core import batches
-from fxpils.core.problem import BaseProblem, Stream
+from fxpils.core.problem import Stream
+from fxpils.core.protocols import Loss
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, TrainingError
 from fxpils.inputs.proportion import Proportion, find_proportion
@@ -21,7 +23,7 @@ from fxpils.operator import Operator
 def operator_to_train(
     problem: BaseProblem,
     model: nn.Module | str | None,
-    loss: Any = None,
+    loss: Loss | str | None = None,
     earlier: dict[str, Any] | None = None,
 ) -> Operator:
     """A new operator around a network, or a copy of one that is to be trained further.
@@ -30,7 +32,7 @@ def operator_to_train(
     """
     if isinstance(model, Operator):
         operator = model.moved(problem)
-        if isinstance(operator.model, Network) and not operator.model.follow(problem):
+        if isinstance(operator.model, Network) and not operator.model.follow(problem.survey()):
             warnings.warn(
                 "The operator's response modes cannot represent this problem's solutions, so "
                 "training starts from a new network.",
@@ -44,19 +46,19 @@ def operator_to_train(
         model = network_class(model or DEFAULT)(problem)
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}; pass a name or a torch module.")
-    if isinstance(model, Network) and model.signature is not problem.signature:
+    if isinstance(model, Network) and model.signature is not problem.signature.view:
         raise InputError("The network was built for another problem. Build one for this problem.")
     if isinstance(model, Network) and earlier:
         model.adopt(earlier)
     # A loss that evaluates the network itself would not see the loads rescaled.
-    is_bare = isinstance(loss, nn.Module) and model in loss.modules()
-    proportion = None if is_bare else find_proportion(problem)
+    is_bare = isinstance(loss, Loss) and model in loss.modules()
+    proportion = None if is_bare else find_proportion(problem.survey())
     return Operator(model, problem.signature, problem.scales, proportion=proportion)
 
 
 def _kept(old: Proportion | None, problem: BaseProblem) -> Proportion | None:
     """The weights are tied to the old loads' size, which holds if they are this problem's too."""
-    if old is None or (new := find_proportion(problem)) is None or new.loads != old.loads:
+    if old is None or (new := find_proportion(problem.survey())) is None or new.loads != old.loads:
         return None
     return dataclasses.replace(old, odd=old.odd and new.odd)
 
@@ -71,14 +73,14 @@ def _with_range(old: Scale, new: Scale) -> Scale:
     return dataclasses.replace(old, low=new.low, high=new.high)
 
 
-def device_of(loss: torch.nn.Module) -> torch.device:
+def device_of(loss: Loss) -> torch.device:
     """Where a loss needs its arguments. One without tensors of its own takes them anywhere."""
     tensors = [*loss.parameters(), *loss.buffers()]
     return tensors[0].device if tensors else torch.device("cpu")
 
 
 @torch.no_grad()
-def calibrate(problem: BaseProblem, operator: Operator, loss: Any) -> tuple[float, torch.dtype]:
+def calibrate(problem: BaseProblem, operator: Operator, loss: Loss) -> tuple[float, torch.dtype]:
     """The loss of a constant prediction, and float32 unless its rounding shows in that loss.
 
     It does for a field that varies little about a large value, and for extreme units.
@@ -114,9 +116,10 @@ def _fits_float32(problem: BaseProblem, operator: Operator, inputs: Fields) -> b
     A constant leaves some equations without a residual, so the state is a rough one.
     """
     signature, rough = problem.signature, {}
-    for name, constant in operator.offsets(inputs).items():
-        noise = torch.arange(constant.shape[1]).to(constant).cos().expand_as(constant) / 10
-        rough[name] = Scaling(signature.unknowns[name], operator.scales).restore(noise)
+    like = next(iter(inputs.values()))
+    for name, layout in signature.unknowns.items():
+        noise = torch.arange(layout.view.size).to(like).cos().expand(len(like), -1) / 10
+        rough[name] = Scaling(layout, operator.scales).restore(noise)
     residual = signature.stack(problem.discrete.residual(rough, inputs)).nan_to_num(0, 0, 0).abs()
     parts = signature.stacked_parts()
     sizes = [float(residual[:, part.dofs].max()) for part in parts]

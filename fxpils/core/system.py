@@ -11,7 +11,7 @@ from torch import Tensor
 from fxpils.core.constraints import Gauge
 from fxpils.core.maps import SparseMap
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Part, dof_volumes, nodes_of
+from fxpils.core.spaces import Part
 
 # The size that a one-way coupling is scaled to: too small to be pivoted on, or to spread rounding.
 ONE_WAY = 1e-8
@@ -38,8 +38,12 @@ class System:
         return self.signature.free
 
     @cached_property
-    def volumes(self) -> np.ndarray:
-        return dof_volumes(self.parts)
+    def masses(self) -> np.ndarray:
+        """The diagonal of the mass matrix."""
+        masses = np.empty(len(self.free))
+        for part in self.parts:
+            masses[part.dofs] = part.mass.diagonal()[:, None]
+        return masses
 
     @cached_property
     def gauge(self) -> Gauge | None:
@@ -179,7 +183,9 @@ def balanced(matrix: sp.csr_array, stiffness: np.ndarray) -> sp.csr_array:
 
 def rigid_modes(part: Part, block: sp.csr_array) -> np.ndarray | None:
     """Translations and rotations, if ``block`` couples the components of a displacement."""
-    points, entries = nodes_of(part).points, block.tocoo()
+    if part.nodes is None:
+        return None
+    points, entries = part.nodes.points, block.tocoo()
     count, dimension = points.shape
     across = entries.data[entries.row % part.components != entries.col % part.components]
     if np.abs(across).sum() <= 1e-12 * np.abs(entries.data).sum():
