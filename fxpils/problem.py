@@ -76,14 +76,14 @@ class Problem(BaseProblem):
             raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
         arguments.check_memory(unknowns)
         self.unknowns, self._varying = unknowns, unknowns | targets
-        layouts = {name: layout_of(name, c) for name, c in self._varying.items()}
         blocks = arguments.residual_blocks(F, unknowns)
+        domain = arguments.whole_mesh(blocks.values())
+        layouts = {name: layout_of(name, c, domain) for name, c in self._varying.items()}
         forms = {name: discretize(form, self._varying) for name, form in blocks.items()}
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
         support = {name: arguments.input_support(name, forms, constraints) for name in targets}
 
-        domain = next(iter(unknowns.values())).function_space.mesh
         outputs, geometry = {name: layouts[name] for name in unknowns}, mesh_nodes(domain)
         self.signature = Signature(
             geometry,

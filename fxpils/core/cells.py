@@ -1,7 +1,7 @@
 """Nodes on a mesh's cells, and the map from the reference cell: its integrals and its inverse."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -40,6 +40,28 @@ class Nodes:
     @property
     def is_simplex(self) -> bool:
         return self.cell_type in ("interval", "triangle", "tetrahedron")
+
+    @property
+    def linear(self) -> "Nodes":
+        """A geometry's vertices, which come first among the nodes of a cell."""
+        count = self.tdim + 1 if self.is_simplex else 2**self.tdim
+        return replace(
+            self, cells=self.cells[:, :count], reference=self.reference[:count], degree=1
+        )
+
+    def fingerprints(self, weights: np.ndarray) -> np.ndarray:
+        """For integer combinations of each cell's nodes, a number that cells sharing one agree on.
+
+        Unlike coordinates, these need no tolerance and keep the two sides of a crack apart.
+        """
+        labels = np.random.default_rng(0).integers(2**64, size=len(self.points), dtype=np.uint64)
+        return labels[self.cells[:, : weights.shape[1]]] @ weights.T.astype(np.uint64)
+
+    def exposed(self) -> np.ndarray:
+        """Which facets of a geometry's cells have no neighbour, ``(facets, cells)``."""
+        keys = self.fingerprints(self.on_facets(self.linear.reference))
+        _, number, count = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
+        return (count[number] == 1).reshape(keys.shape).T
 
     def basis(self, reference: np.ndarray) -> np.ndarray:
         """The element's basis functions at points of the reference cell, ``(points, nodes)``."""
@@ -116,6 +138,12 @@ def metrics(
         corners = mesh.points[mesh.cells[some]]
         tangents = np.einsum("tqn,cng->cqtg", slopes, corners - corners[:, :1], optimize=True)
         yield some, tangents @ tangents.swapaxes(2, 3)
+
+
+def cell_volumes(mesh: Nodes) -> np.ndarray:
+    reference, weights = gauss_rule(mesh, mesh.degree + (not mesh.is_simplex))
+    pieces = metrics(mesh, np.arange(len(mesh.cells)), reference)
+    return np.concatenate([np.sqrt(np.linalg.det(metric)) @ weights for _, metric in pieces])
 
 
 def laplacian(mesh: Nodes, nodes: Nodes) -> sp.csr_array:

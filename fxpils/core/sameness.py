@@ -71,12 +71,7 @@ def _boundary(mesh: Nodes) -> np.ndarray:
     grid = np.indices((9,) * mesh.tdim).reshape(mesh.tdim, -1).T / 8
     grid = grid[grid.sum(axis=1) <= 1] if mesh.is_simplex else grid
 
-    # Two cells share a facet if the random labels of its nodes have the same sum.
-    labels = np.random.default_rng(0).integers(2**56, size=len(mesh.points))[mesh.cells]
-    sums = mesh.on_facets(mesh.reference).astype(np.int64) @ labels.T
-    _, facet, counts = np.unique(sums, return_inverse=True, return_counts=True)
-    outer = (counts == 1)[facet].reshape(sums.shape)
-    pairs = zip(mesh.on_facets(grid), outer, strict=True)
+    pairs = zip(mesh.on_facets(grid), mesh.exposed(), strict=True)
     return np.concatenate([mesh.basis(grid[on]) @ mesh.points[mesh.cells[c]] for on, c in pairs])
 
 

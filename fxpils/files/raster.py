@@ -75,17 +75,11 @@ class Raster:
 
 def _faces(mesh: Nodes) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each face of the reference cell, as its vertices, and the cells where it is exposed."""
-    vertices = subdivision.vertices(mesh)
+    vertices = mesh.linear.reference
     if vertices.shape[1] == 2:
         return [(vertices, np.arange(len(mesh.cells)))]
-    if mesh.is_simplex:
-        members = ~np.eye(4, dtype=bool)
-    else:
-        members = np.concatenate([vertices.T == 0, vertices.T == 1])
-    keys = subdivision.fingerprints(mesh, members)
-    _, number, count = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
-    exposed = (count[number] == 1).reshape(keys.shape).T
-    return [(vertices[m], np.flatnonzero(e)) for m, e in zip(members, exposed, strict=True)]
+    pairs = zip(mesh.on_facets(vertices), mesh.exposed(), strict=True)
+    return [(vertices[members], np.flatnonzero(cells)) for members, cells in pairs]
 
 
 def _surface(mesh: Nodes) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarray]:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-from dataclasses import replace
 
 import numpy as np
 
@@ -79,21 +78,6 @@ def subdivide(dimension: int, simplex: bool, divisions: int) -> tuple[np.ndarray
     return origins, axes
 
 
-def vertices(mesh: Nodes) -> np.ndarray:
-    """The vertices of the reference cell, which come first among a geometry's nodes."""
-    dimension = mesh.tdim
-    return mesh.reference[: dimension + 1 if mesh.is_simplex else 2**dimension]
-
-
-def fingerprints(mesh: Nodes, weights: np.ndarray) -> np.ndarray:
-    """For integer combinations of each cell's vertices, a number that cells sharing one agree on.
-
-    Unlike coordinates, these need no tolerance and keep the two sides of a crack apart.
-    """
-    labels = np.random.default_rng(0).integers(2**64, size=len(mesh.points), dtype=np.uint64)
-    return labels[mesh.cells[:, : weights.shape[1]]] @ weights.T.astype(np.uint64)
-
-
 class Refinement:
     """The mesh, with enough points in each cell for its geometry and all of ``spaces``.
 
@@ -111,7 +95,7 @@ class Refinement:
         order, divisions = min(degree, 2), math.ceil(degree / 2)
         self.topology = _SHAPES[mesh.cell_type][order - 1]
         halves = np.array([list(node) for node in _SHAPES[mesh.cell_type][2].split()], int)
-        corners = vertices(mesh)
+        corners = mesh.linear.reference
         shape = halves if order == 2 else halves[: len(corners)] // 2
         dimension, steps = shape.shape[1], order * divisions
 
@@ -123,8 +107,8 @@ class Refinement:
         if any(nodes.degree and nodes.cells.size == len(nodes.points) for nodes in spaces):
             self._kept = numbers = np.arange(len(mesh.cells) * len(lattice))
         else:
-            weights = replace(mesh, reference=corners, degree=1).basis(self._reference)
-            keys = fingerprints(mesh, np.rint(weights * steps**dimension)).ravel()
+            weights = mesh.linear.basis(self._reference)
+            keys = mesh.fingerprints(np.rint(weights * steps**dimension)).ravel()
             _, self._kept, numbers = np.unique(keys, return_index=True, return_inverse=True)
         origin = mesh.points.min(axis=0)  # Map coordinates would magnify the basis's rounding.
         self.points = origin + self.at_points(mesh, mesh.points - origin)

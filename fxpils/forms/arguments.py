@@ -1,11 +1,11 @@
 """The arguments of a problem, checked and brought to one shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import ufl
-from dolfinx import fem
+from dolfinx import fem, mesh
 
 from fxpils import memory
 from fxpils.core.constraints import Constraint
@@ -26,10 +26,15 @@ def is_empty(form: Any) -> bool:
 
 
 def _check_ufl(form: Any) -> ufl.Form:
+    if isinstance(form, fem.Form):
+        raise InputError(
+            "This form is compiled, and DOLFINx does not keep the UFL that it came from. Pass "
+            "what you gave to fem.form: for a = fem.form(inner(u, v) * dx), inner(u, v) * dx."
+        )
     if not isinstance(form, ufl.Form):
         raise InputError(
-            f"Expected a UFL form, but got a {type(form).__name__}. Pass the form itself, "
-            "integrated with a measure such as ufl.dx and not compiled with fem.form."
+            f"Expected a UFL form, but got a {type(form).__name__}. Integrate it with a measure "
+            "such as ufl.dx."
         )
     return form
 
@@ -126,10 +131,14 @@ def input_targets(
             if target is distribution.target:
                 raise InputError(f"'{name}' and '{other}' are one object. Give each its own.")
         taken[name] = distribution.target
-    functions = {n: f for n, f in taken.items() if isinstance(f, fem.Function)}
-    if len({f.function_space.mesh.ufl_domain() for f in functions.values()}) > 1:
-        raise InputError(f"{list(functions)} are on several meshes. Define them all on one.")
     return {name: taken[name] for name in inputs}
+
+
+def whole_mesh(forms: Iterable[ufl.Form]) -> mesh.Mesh:
+    """The mesh of which any others in the forms are submeshes."""
+    domains = dict.fromkeys(d for form in forms for d in ufl.domain.extract_domains(form))
+    meshes = [mesh.Mesh(domain.ufl_cargo(), domain) for domain in domains]
+    return max(meshes, key=lambda m: (m.topology.dim, len(m.geometry.dofmaps[0])))
 
 
 def input_support(

@@ -26,9 +26,11 @@ def boundary_features(
 ) -> dict[str, np.ndarray]:
     """For each part, ``(nodes, features)``: closeness to Dirichlet dofs, and inward directions."""
     parts = {part: name for name, layout in unknowns.items() for part in layout.parts}
-    degree = min(2, max(1, *(part.nodes.degree for part in parts if part.nodes)))
+    degree = min(
+        2, max(1, *((p.element.polynomials if p.element else nodes_of(p)).degree for p in parts))
+    )
     space = fem.functionspace(domain, ("Lagrange", degree))
-    own = layout_of("features", fem.Function(space)).parts[0]
+    own = layout_of("features", fem.Function(space, dtype=np.float64)).parts[0]
     nodes, geometry = nodes_of(own), mesh_nodes(domain)
     trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
     stiffness = assemble_matrix(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx)
@@ -36,7 +38,8 @@ def boundary_features(
     wall = np.zeros(len(own.dofs), bool)
     for part, name in parts.items():
         fixed = np.isin(part.dofs, constraints[name].fixed).any(axis=1)
-        wall |= interpolation(geometry, nodes_of(part), nodes) @ fixed > 1 - 1e-6
+        if fixed.any() and not nodes_of(part).submesh:
+            wall |= _wall(geometry, nodes_of(part), part.averaging.T @ fixed > 0, nodes)
 
     columns = []
     points = nodes.points - nodes.points.mean(axis=0)
@@ -52,8 +55,17 @@ def boundary_features(
     return {
         part.name: (interpolation(geometry, nodes, nodes_of(part)) @ features).astype(np.float32)
         for part in parts
-        if part.nodes
     }
+
+
+def _wall(mesh: Nodes, own: Nodes, fixed: np.ndarray, nodes: Nodes) -> np.ndarray:
+    """Which ``nodes`` are among the ``fixed`` ones of another element, or on a facet of those."""
+    wall = np.zeros(len(nodes.points), bool)
+    for theirs, ours in zip(*(mesh.on_facets(n.reference) for n in (own, nodes)), strict=True):
+        wall[nodes.cells[theirs.any() & fixed[own.cells[:, theirs]].all(axis=1)][:, ours]] = True
+    for i, j in np.argwhere(np.isclose(own.reference[:, None], nodes.reference).all(axis=2)):
+        wall[nodes.cells[fixed[own.cells[:, i]], j]] = True
+    return wall
 
 
 def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
