@@ -7,7 +7,7 @@ import ufl
 from dolfinx import fem, mesh
 from form_checks import setting, tags
 from mpi4py import MPI
-from ufl import div, ds, dx
+from ufl import ds, dx
 
 from fxpils.errors import InputError
 from fxpils.forms.compiler import discretize
@@ -21,15 +21,26 @@ def tagged_dx(s, dim=2):
     return ufl.Measure("dx", s.mesh, subdomain_data=tags(s.mesh, dim))
 
 
+def at_points(s, degree=2):
+    return function_in(s, basix.ufl.quadrature_element("triangle", degree=degree))
+
+
+def on_facets(s):
+    facets, *_ = mesh.create_submesh(s.mesh, 1, np.arange(4, dtype=np.int32))
+    return fem.Function(fem.functionspace(facets, ("P", 1)))
+
+
 REFUSALS = {
-    "RT": lambda s: s.u * div(function_in(s, ("RT", 1))) * s.u * s.v * dx,
-    "N1E": lambda s: s.u * ufl.TestFunction(fem.functionspace(s.mesh, ("N1curl", 1)))[0] * dx,
-    "quadrature element": lambda s: (
-        function_in(s, basix.ufl.quadrature_element("triangle", degree=2)) * s.v * dx
-    ),
+    "over ds needs them elsewhere": lambda s: at_points(s) * s.v * ds,
+    "the same rule": lambda s: at_points(s) * at_points(s, 4) * s.v * dx,
+    "differentiates": lambda s: at_points(s).dx(0) * s.v * dx,
+    "mesh of dimension 1": lambda s: on_facets(s) * s.v * dx(s.mesh),
+    "geometry of a submesh": lambda s: on_facets(s).dx(0) * s.v * ds(s.mesh),
+    "Pass entity_maps=": lambda s: on_facets(s) * s.u**2 * s.v * ds(s.mesh),
+    "ridge integral": lambda s: s.u * s.v * ufl.Measure("dr"),
     "complex scalars": lambda s: 1j * s.u * s.v * dx,
     "complex coefficients": lambda s: fem.Function(s.V, dtype=np.complex128) * s.v * dx,
-    "vertex integral": lambda s: s.u * s.v * ufl.dP,
+    "vertex integral": lambda s: function_in(s, ("DG", 1)) * s.v * ufl.dP,
     "several meshes": lambda s: setting().u * s.v * dx(s.mesh),
     "BesselJ": lambda s: ufl.bessel_J(1, s.u) * s.v * dx,
     "CellAvg": lambda s: ufl.cell_avg(s.u) * s.u * s.v * dx,
@@ -39,7 +50,7 @@ REFUSALS = {
     r"ds\(1\), but no exterior facet": lambda s: s.u * s.v * ds(1),
     r"dx\(9\), but no cell": lambda s: s.u * s.v * tagged_dx(s)((1, 9)),
     "different subdomain_data": lambda s: s.u * s.v * tagged_dx(s)(1) + s.v * tagged_dx(s)(2),
-    "dimension 1": lambda s: s.u * s.v * tagged_dx(s, 1)(1),
+    "entities of dimension 1": lambda s: s.u * s.v * tagged_dx(s, 1)(1),
 }
 
 

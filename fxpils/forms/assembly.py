@@ -9,12 +9,21 @@ from typing import TypeAlias
 import numpy as np
 import scipy.sparse as sp
 import ufl
-from dolfinx import cpp, fem, jit
-from dolfinx.fem import petsc
-from ufl.algorithms import expand_derivatives
+from dolfinx import common, cpp, fem, graph, jit, la
+from ufl.algorithms import expand_derivatives, extract_type
 
 from fxpils.core.spaces import Fields
-from fxpils.solvers.petsc import exclusive, scipy_matrix
+from fxpils.forms.measures import (
+    EntityMaps,
+    by_mesh,
+    cells_in,
+    entities_of,
+    link,
+    mesh_of,
+    other_meshes,
+    restricted,
+)
+from fxpils.solvers.petsc import exclusive
 
 Coefficient: TypeAlias = fem.Function | fem.Constant
 
@@ -23,12 +32,14 @@ Sample = dict[str, np.ndarray]
 
 
 @exclusive
-def compile_form(form: ufl.Form) -> fem.Form:
+def compile_form(form: ufl.Form, entity_maps: EntityMaps = ()) -> fem.Form:
     """The one place where fxpils calls the form compiler.
 
     FFCx's own lock is a file that outlives a killed job, and it waits ten seconds at most. So
     each form has a folder in the cache, with a lock that dies with its process.
     """
+    for other in other_meshes(form):
+        link(other, mesh_of(form), entity_maps)
     folder = jit.get_options()["cache_dir"] / "fxpils" / form.signature()[:32]
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
@@ -37,11 +48,13 @@ def compile_form(form: ufl.Form) -> fem.Form:
             if not source.with_suffix(".c.cached").exists():
                 for unfinished in folder.glob(f"{source.stem}.*"):
                     unfinished.unlink()
-        return fem.form(form, jit_options={"cache_dir": folder})
+        return fem.form(
+            form, np.float64, jit_options={"cache_dir": folder}, entity_maps=entity_maps
+        )
 
 
-def compile_by_rule(form: ufl.Form) -> list[fem.Form]:
-    """Forms that sum to ``form``, each with one quadrature rule for a type of integral.
+def compile_by_rule(form: ufl.Form, entity_maps: EntityMaps) -> list[fem.Form]:
+    """Forms that sum to ``form``, each with one mesh and one rule for a type of integral.
 
     Within a kernel, FFCx 0.11 reuses what it computed for a one-point rule at the points of
     later rules.
@@ -52,14 +65,65 @@ def compile_by_rule(form: ufl.Form) -> list[fem.Form]:
         known, metadata = rules[integral.integral_type()], integral.metadata()
         rule = repr([(key, np.asarray(metadata[key]).tolist()) for key in sorted(metadata)])
         groups[known.setdefault(rule, len(known))].append(integral)
-    return [compile_form(ufl.Form(group)) for group in groups.values()]
+    parts = [part for group in groups.values() for part in by_mesh(ufl.Form(group))]
+    parts = [_within_submeshes(_with_own_constants(part), entity_maps) for part in parts]
+    return [compile_form(part, entity_maps) for part in parts]
+
+
+def _with_own_constants(form: ufl.Form) -> ufl.Form:
+    """FFCx fails on a Constant of a mesh of another dimension, so share its value with a twin."""
+    domain, twins = form.ufl_domain(), {}
+    for constant in form.constants():
+        if constant.ufl_domain() != domain:
+            twins[constant] = fem.Constant(domain, constant.value)
+            twins[constant]._cpp_object = constant._cpp_object
+    return ufl.replace(form, twins) if twins else form
+
+
+def _within_submeshes(form: ufl.Form, entity_maps: EntityMaps) -> ufl.Form:
+    """Make test and trial functions zero outside their submeshes.
+
+    DOLFINx would crash there, or on one side of a facet add to the wrong entries of a matrix.
+    """
+    domain, arguments = mesh_of(form), form.arguments()
+    meshes = [argument.ufl_function_space().mesh for argument in arguments]
+    if all(other.ufl_domain() == domain.ufl_domain() for other in meshes):
+        return form
+    regions: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
+
+    def over(entities: np.ndarray, integral: ufl.Integral) -> ufl.Integral:
+        listed = regions[integral.integral_type()]
+        listed.append((len(listed), entities.astype(np.int32).ravel()))
+        return integral.reconstruct(subdomain_id=len(listed) - 1, subdomain_data=listed)
+
+    integrals = []
+    for integral in restricted(form).integrals():
+        kind, data = integral.integral_type(), integral.subdomain_data()
+        tags = np.atleast_1d(integral.subdomain_id()).tolist()
+        entities = np.vstack([entities_of(domain, kind, tag, data) for tag in tags])
+        absent = np.stack([cells_in(x, domain, entities, entity_maps) < 0 for x in meshes], axis=1)
+        for case in np.unique(absent[~absent.all(axis=2).any(axis=1)], axis=0):
+            part = _without(integral, {(arguments[i], "+-"[j]) for i, j in np.argwhere(case)})
+            if not isinstance(part.integrand(), ufl.classes.Zero):
+                integrals.append(over(entities[(absent == case).all(axis=(1, 2))], part))
+    return ufl.Form(integrals or [over(np.empty(0), form.integrals()[0])])
+
+
+def _without(integral: ufl.Integral, absent: set[tuple[ufl.Argument, str]]) -> ufl.Integral:
+    """The integral with zeros for some arguments on one side, and for their derivatives."""
+    zeros = {
+        x: ufl.zero(x.ufl_shape)
+        for x in extract_type(integral, ufl.classes.Restricted)
+        if any((argument, x.side()) in absent for argument in extract_type(x, ufl.Argument))
+    }
+    return integral.reconstruct(integrand=ufl.replace(integral.integrand(), zeros))
 
 
 class LinearForm:
     """A form with a test function, or a functional, whose vector has one entry."""
 
-    def __init__(self, form: ufl.Form) -> None:
-        self._forms = compile_by_rule(form)
+    def __init__(self, form: ufl.Form, entity_maps: EntityMaps) -> None:
+        self._forms = compile_by_rule(form, entity_maps)
 
     def add_to(self, values: np.ndarray) -> None:
         for form in self._forms:
@@ -72,36 +136,65 @@ class LinearForm:
 class BilinearForm:
     """A form with a matrix that is allocated once, and filled once unless it ``varies``."""
 
-    def __init__(self, form: ufl.Form, varies: bool = False) -> None:
-        self._forms, self._varies = compile_by_rule(form), varies
+    def __init__(self, form: ufl.Form, entity_maps: EntityMaps, varies: bool = False) -> None:
+        self._forms, self._varies = compile_by_rule(_assemblable(form), entity_maps), varies
         first, *others = self._forms
         pattern = fem.create_sparsity_pattern(first)
         for other in others:
             fem.build_sparsity_pattern(pattern, other)
         pattern.finalize()
-        rows, columns = (space.dofmap.index_map_bs for space in first.function_spaces)
-        # Entries go in faster as whole blocks.
-        kind = "baij" if rows == columns > 1 else "aij"
-        self._matrix = cpp.la.petsc.create_matrix(first.mesh.comm, pattern, kind)
+        self._matrix, self._is_filled = la.matrix_csr(pattern, dtype=np.float64), False
+        # Entries go in as whole blocks. Converting their positions once tells their order by rows.
+        self._matrix.data[:] = np.arange(self._matrix.data.size)
+        self._pattern = sp.csr_array(self._matrix.to_scipy(), copy=True)
+        self._pattern.data = self._pattern.data.astype(np.intp)
 
     def assemble(self) -> sp.csr_array:
-        if self._varies or not self._matrix.isAssembled():
-            self._matrix.zeroEntries()
+        if self._varies or not self._is_filled:
+            self._matrix.data[:] = 0
             for form in self._forms:
-                petsc.assemble_matrix(self._matrix, form)
-            self._matrix.assemble()
-        return scipy_matrix(self._matrix)
+                fem.assemble_matrix(self._matrix, form)
+            self._is_filled = True
+        pattern = self._pattern
+        arrays = self._matrix.data[pattern.data], pattern.indices.copy(), pattern.indptr.copy()
+        return sp.csr_array(arrays, pattern.shape)
 
 
-@exclusive
-def assemble_matrix(form: ufl.Form) -> sp.csr_array:
-    return BilinearForm(form).assemble()
+def _assemblable(form: ufl.Form) -> ufl.Form:
+    """From Python, DOLFINx fills its matrices with small square blocks only."""
+    rows, columns = (argument.ufl_function_space().dofmap.bs for argument in form.arguments())
+    if rows == columns <= 3:
+        return form
+    plain = {
+        a: ufl.Argument(_unblocked(a.ufl_function_space()), a.number()) for a in form.arguments()
+    }
+    return ufl.replace(form, plain)
 
 
-def assemble_vector(form: ufl.Form) -> np.ndarray:
+def _unblocked(space: fem.FunctionSpace) -> fem.FunctionSpace:
+    """The same space with the same numbering, whose dofmap lists each dof on its own."""
+    dofmap, domain = space.dofmap, space.mesh
+    cells = graph.adjacencylist(cell_dofs(space))._cpp_object
+    indices = common.IndexMap(domain.comm, dofmap.index_map.size_local * dofmap.index_map_bs)
+    plain = cpp.fem.DofMap(dofmap.dof_layout, indices, 1, cells, 1)
+    inner = cpp.fem.FunctionSpace_float64(domain._cpp_object, space.element._cpp_object, plain)
+    return fem.FunctionSpace(domain, space.ufl_element(), inner)
+
+
+def assemble_matrix(form: ufl.Form, entity_maps: EntityMaps = ()) -> sp.csr_array:
+    return BilinearForm(form, entity_maps).assemble()
+
+
+def assemble_vector(form: ufl.Form, entity_maps: EntityMaps = ()) -> np.ndarray:
     values = np.zeros(vector_size(form))
-    LinearForm(form).add_to(values)
+    LinearForm(form, entity_maps).add_to(values)
     return values
+
+
+def cell_dofs(space: fem.FunctionSpace) -> np.ndarray:
+    """Each cell's positions in ``Function.x.array``, with blocks unrolled."""
+    cells, block = space.dofmap.list, space.dofmap.bs
+    return (cells[:, :, None] * block + np.arange(block, dtype=cells.dtype)).reshape(len(cells), -1)
 
 
 def vector_size(form: ufl.Form) -> int:
@@ -139,12 +232,13 @@ class Assembler:
         unknowns: dict[str, fem.Function],
         inputs: dict[str, Coefficient],
         preconditioning: Blocks | None,
+        entity_maps: EntityMaps = (),
     ) -> None:
-        domain = next(iter(unknowns.values())).function_space.mesh
+        self._entity_maps = entity_maps
         self.copies = {
-            name: fem.Function(original.function_space)
+            name: fem.Function(original.function_space, dtype=np.float64)
             if isinstance(original, fem.Function)
-            else fem.Constant(domain, original.value.copy())
+            else fem.Constant(original.ufl_domain(), np.array(original.value, np.float64))
             for name, original in (unknowns | inputs).items()
         }
         self._unknowns = [self.copies[name] for name in unknowns]
@@ -171,16 +265,24 @@ class Assembler:
 
     @cached_property
     def _compiled_forms(self) -> list[LinearForm]:
-        return [LinearForm(form) for form in self.forms]
+        return [LinearForm(form, self._entity_maps) for form in self.forms]
 
     @cached_property
     def _compiled_jacobian(self) -> list[list[BilinearForm | None]]:
-        return _compile(self.derivatives, lambda form: bool(self._reads(form)))
+        return self._compile(self.derivatives, lambda form: bool(self._reads(form)))
 
     @cached_property
     def _compiled_preconditioning(self) -> list[list[BilinearForm | None]]:
         # Its coefficients are not frozen, so any may have changed.
-        return _compile(self._preconditioning or [], lambda form: True)
+        return self._compile(self._preconditioning or [], lambda form: True)
+
+    def _compile(
+        self, blocks: Blocks, varies: Callable[[ufl.Form], bool]
+    ) -> list[list[BilinearForm | None]]:
+        return [
+            [None if a is None else BilinearForm(a, self._entity_maps, varies(a)) for a in row]
+            for row in blocks
+        ]
 
     def set_inputs(self, inputs: Sample) -> None:
         for name, values in inputs.items():
@@ -226,11 +328,7 @@ class Assembler:
         return rows[0][0] if len(rows) == 1 else sp.block_array(rows, format="csr")
 
 
-def _compile(blocks: Blocks, varies: Callable[[ufl.Form], bool]) -> list[list[BilinearForm | None]]:
-    return [[None if a is None else BilinearForm(a, varies(a)) for a in row] for row in blocks]
-
-
 def _derivative(form: ufl.Form, unknown: fem.Function) -> ufl.Form | None:
     trial = ufl.TrialFunction(unknown.function_space)
-    block = expand_derivatives(ufl.derivative(form, unknown, trial))
+    block = expand_derivatives(ufl.derivative(restricted(form), unknown, trial))
     return block if isinstance(block, ufl.Form) and not block.empty() else None

@@ -24,16 +24,26 @@ from fxpils.forms.assembly import (
     vector_size,
 )
 from fxpils.forms.fixed import Frozen, other_coefficients
-from fxpils.forms.measures import entities_of, fix_quadrature, mesh_of
-from fxpils.forms.points import Side, components, quadrature
+from fxpils.forms.measures import (
+    EntityMaps,
+    by_mesh,
+    entities_of,
+    fix_quadrature,
+    mesh_of,
+    restricted,
+)
+from fxpils.forms.points import Side, quadrature
 from fxpils.forms.splitting import FIXED, Affine, split
 from fxpils.forms.terms import quadrature_term
 
 
-def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
+def discretize(
+    form: ufl.Form, varying: dict[str, Coefficient], entity_maps: EntityMaps = ()
+) -> BatchedForm:
     """A linear form or a functional as a function of the ``varying`` Functions and Constants.
 
-    All of its other coefficients are frozen at their present values.
+    All of its other coefficients are frozen at their present values. A function on a submesh
+    needs its map in ``entity_maps``, and is zero outside the submesh.
     """
     pinned = fix_quadrature(form)
     _check(pinned, varying)
@@ -57,12 +67,13 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
         if part.empty():
             continue
         if kind is None:
-            others.extend(_quadrature_terms(part, varying, size))
+            for on_one_mesh in by_mesh(part):
+                others.extend(_quadrature_terms(on_one_mesh, varying, size, entity_maps))
         elif kind.function is None:
-            by_factor[kind.factor].vector = Table(assemble_vector(part))
+            by_factor[kind.factor].vector = Table(assemble_vector(part, entity_maps))
         else:
-            term = MatrixTerm(names[kind.function], SparseMap(_matrix(part, kind.function)))
-            by_factor[kind.factor].terms.append(term)
+            matrix = SparseMap(_matrix(part, kind.function, entity_maps))
+            by_factor[kind.factor].terms.append(MatrixTerm(names[kind.function], matrix))
     for factor, scaled in by_factor.items():
         if scaled is not total:
             total.terms.append(ScaledTerm(_factor_term(factor, form, varying), scaled))
@@ -70,17 +81,19 @@ def discretize(form: ufl.Form, varying: dict[str, Coefficient]) -> BatchedForm:
     return total
 
 
-def _matrix(form: ufl.Form, function: fem.Function) -> sp.csr_array:
+def _matrix(form: ufl.Form, function: fem.Function, entity_maps: EntityMaps) -> sp.csr_array:
     """The matrix of a form that is linear in ``function``; a functional's has one row."""
     rank = len(form.arguments())
-    form = ufl.replace(form, {function: ufl.Argument(function.function_space, rank)})
-    matrix = assemble_matrix(form) if rank else sp.csr_array(assemble_vector(form)[None])
+    form = ufl.replace(restricted(form), {function: ufl.Argument(function.function_space, rank)})
+    if not rank:
+        return sp.csr_array(assemble_vector(form, entity_maps)[None])
+    matrix = assemble_matrix(form, entity_maps)
     matrix.eliminate_zeros()
     return matrix
 
 
 def _quadrature_terms(
-    form: ufl.Form, varying: dict[str, Coefficient], size: int
+    form: ufl.Form, varying: dict[str, Coefficient], size: int, entity_maps: EntityMaps
 ) -> Iterator[Integral]:
     domain = mesh_of(form)
     lowered = compute_form_data(
@@ -97,7 +110,7 @@ def _quadrature_terms(
         data = form.integrals_by_type(kind)[0].subdomain_data()
         entities = np.vstack([entities_of(domain, kind, tag, data) for tag in group.subdomain_id])
         for integral in group.integrals if len(entities) else ():
-            sides, weights = quadrature(domain, integral, entities)
+            sides, weights = quadrature(integral, entities, entity_maps)
             yield quadrature_term(integral.integrand(), varying, sides, weights, size)
 
 
@@ -132,15 +145,10 @@ def _check(form: ufl.Form, varying: dict[str, Coefficient]) -> None:
             "The form has complex coefficients, which fxpils does not support. Write the real and "
             "imaginary parts as two real fields."
         )
-    for test in form.arguments():
-        components(test.ufl_function_space(), "the test function")
-    for name, coefficient in varying.items():
-        if isinstance(coefficient, fem.Function):
-            components(coefficient.function_space, name)
 
 
 def batched_functional(
-    form: ufl.Form, varying: dict[str, Coefficient]
+    form: ufl.Form, varying: dict[str, Coefficient], entity_maps: EntityMaps = ()
 ) -> Callable[[Fields], Tensor]:
     """``form`` as a function of the ``varying`` fields, with one value a sample."""
     if is_empty(form) or form.arguments():
@@ -153,7 +161,8 @@ def batched_functional(
             "The functional has none of the problem's unknowns or inputs. Write it with the "
             "same Functions; a LinearProblem's unknowns are in problem.unknowns."
         )
-    batched, frozen = discretize(form, varying), Frozen(other_coefficients([form], varying))
+    batched = discretize(form, varying, entity_maps)
+    frozen = Frozen(other_coefficients([form], varying))
 
     def evaluate(fields: Fields) -> Tensor:
         frozen.check()

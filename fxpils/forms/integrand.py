@@ -1,6 +1,7 @@
 """A lowered UFL integrand, expanded into scalar operations at quadrature points."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from dolfinx import fem
@@ -9,8 +10,9 @@ from ufl.corealg.traversal import cutoff_unique_post_traversal
 
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
-from fxpils.forms.graph import Graph, Node
-from fxpils.forms.points import Side, components, geometric_value
+from fxpils.forms.graph import Graph, Node, ancestry
+from fxpils.forms.measures import NO_DERIVATIVE
+from fxpils.forms.points import Gather, Side, components, geometric_value, interpolate
 
 _SAME_NAME = "Abs Sqrt Exp Erf Cos Sin Tan Cosh Sinh Tanh Acos Asin Atan Atan2 EQ NE LT LE GT GE"
 _OPERATIONS = {
@@ -28,16 +30,17 @@ _OPERATIONS = {
     classes.Conditional: "where",
 }
 _MODIFIERS = (classes.ReferenceValue, classes.ReferenceGrad, classes.Restricted)
+_UNIT = np.ones((1, 1, 1))
 
 Component = tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Atom:
-    """A derivative of one component of an input at the points: ``table`` times some ``dofs``."""
+    """A derivative of one component of an input at the points: ``table`` times some dofs."""
 
     input: int
-    dofs: np.ndarray
+    gathers: list[Gather]
     table: np.ndarray
 
 
@@ -49,6 +52,8 @@ class Expansion:
         self.atoms: dict[Node, Atom] = {}
         self._inputs = {coefficient: i for i, coefficient in enumerate(varying)}
         self._sides = sides
+        self._undefined = self.graph.node("undefined", (self.graph.inputs[0],), 1)
+        self._components = cache(lambda function: components(function.ufl_function_space()))
         self._nodes: dict[classes.Expr, dict[Component, Node]] = {}
 
     def expand(self, integrand: classes.Expr) -> Node:
@@ -66,11 +71,14 @@ class Expansion:
                 for component in np.ndindex(shape)
                 for values in np.ndindex(sizes)
             }
-        return self._nodes[integrand][()]
+        root = self._nodes[integrand][()]
+        if self._undefined in ancestry([root]):
+            raise InputError(NO_DERIVATIVE)
+        return root
 
     def number(self, input: int, dof: int) -> Node:
         """One dof of an input, the same at all points."""
-        return self._atom(Atom(input, np.array([[dof]]), np.ones((1, 1, 1))))
+        return self._atom(Atom(input, [Gather(np.array([[dof]]), _UNIT[0])], _UNIT))
 
     def _entry(self, expr: classes.Expr, component: Component, bound: dict[int, int]) -> Node:
         """One component of an expression, for given values of its free indices."""
@@ -126,27 +134,42 @@ class Expansion:
                     return self.number(self._inputs[expr], dof)
                 return self.graph.fixed(values_of(expr)[dof])
             case fem.Function() | classes.Argument():
-                name = expr.name if isinstance(expr, fem.Function) else "the test function"
                 flat = _flat(component, shape[: len(component)])
-                element, cell_dofs = components(expr.ufl_function_space(), name)[flat]
-                dofs = cell_dofs[side.cells].T
-                if isinstance(expr, fem.Function) and expr not in self._inputs:
-                    local = values_of(expr)[dofs]
-                    return self.graph.fixed(side.interpolate(element, directions, local))
-                input = self._inputs.get(expr, len(self._inputs))
-                return self._atom(Atom(input, dofs, side.table(element, directions)))
+                return self._function(expr, flat, directions, side)
         raise InputError(
             f"The form uses {type(expr).__name__} in a term that is not linear in what varies, "
             "which fxpils does not support. Write the term with other UFL operators, or "
             "interpolate that factor into a Function if it is fixed."
         )
 
+    def _function(
+        self, function: classes.FormArgument, flat: int, directions: Component, side: Side
+    ) -> Node:
+        space = function.ufl_function_space()
+        side, basis = side.others.get(space.ufl_domain(), side), self._components(function)[flat]
+        if directions and basis.element.is_quadrature:
+            return self._undefined  # Part of a mixed element's gradient, which may go unused.
+        table, gathers = side.table(basis.element, directions, basis.entry), side.gathers(basis)
+        if isinstance(function, fem.Function) and function not in self._inputs:
+            local = np.sum([values_of(function)[dofs] * weights for dofs, weights in gathers], 0)
+            return self.graph.fixed(interpolate(table, local))
+        return self._atom(Atom(self._inputs.get(function, len(self._inputs)), gathers, table))
+
     def _atom(self, atom: Atom) -> Node:
-        graph = self.graph
-        if not atom.table.any():
+        graph, (first, *_) = self.graph, atom.gathers
+        if not (atom.table.any() and first.weights.any()):
             return graph.zero
-        operands = (graph.inputs[atom.input], graph.array(atom.dofs[None]))
-        node = graph.contract(atom.table, graph.node("gather", operands, len(atom.dofs)))
+
+        def gathered(dofs: np.ndarray) -> Node:
+            operands = (graph.inputs[atom.input], graph.array(dofs[None]))
+            return graph.node("gather", operands, len(dofs))
+
+        if len(first.dofs) == 1:  # The graph would dissolve an atom that is a mere product.
+            node = gathered(first.dofs)
+            self.atoms[node] = Atom(atom.input, [Gather(first.dofs, _UNIT[0])], _UNIT)
+            return graph.mul(graph.fixed(atom.table[:, 0] * first.weights), node)
+        local = graph.sum(graph.mul(graph.fixed(w), gathered(dofs)) for dofs, w in atom.gathers)
+        node = graph.contract(atom.table, local)
         self.atoms[node] = atom
         return node
 

@@ -3,7 +3,8 @@
 Arrays have the entities on their last axis, with length one if all entities share the values.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import basix
 import numpy as np
@@ -14,10 +15,45 @@ from ffcx.ir import elementtables
 from ufl import classes
 
 from fxpils.errors import InputError
-from fxpils.forms.spaces import scalar_element
+from fxpils.forms.assembly import cell_dofs
+from fxpils.forms.measures import (
+    EntityMaps,
+    cells_in,
+    entity_type,
+    mesh_of,
+    other_meshes,
+    quadrature_rule,
+)
 
 ROUNDOFF = 1e-13
 """Relative differences below this are taken for rounding errors."""
+
+
+class Basis(NamedTuple):
+    """The basis functions of one reference component of a space.
+
+    Attributes:
+        element: Their element, neither mixed nor blocked.
+        dofs: Their positions in a Function's array, ``(cells, dofs)``.
+        entry: Which of the element's own components it is.
+        is_transformed: Whether they depend on a cell's orientation, beyond the order of the dofs.
+    """
+
+    element: basix.ufl._ElementBase
+    dofs: np.ndarray
+    entry: int
+    is_transformed: bool
+
+
+class Gather(NamedTuple):
+    """Some dofs and their weights, both ``(reference dofs, entities)``.
+
+    The coefficients of the reference basis are a sum of such, since a dof transformation only
+    mixes the few dofs of one edge or face. Mostly it flips signs, and one is enough.
+    """
+
+    dofs: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass(eq=False)
@@ -26,10 +62,11 @@ class Side:
 
     Attributes:
         domain: The mesh.
-        cells: That cell, for each entity.
-        facets: Which of the cell's facets each entity is, or None for cells.
+        cells: That cell, for each entity; -1 where a submesh has none.
+        facets: Which of the cell's facets each entity is, or None if they are no facets.
         points: The distinct placements in the reference cell, ``(placements, points, tdim)``.
         placement: Which of them each entity has.
+        others: The same points in the other meshes that the integrand has functions on.
     """
 
     domain: mesh.Mesh
@@ -37,31 +74,58 @@ class Side:
     facets: np.ndarray | None
     points: np.ndarray
     placement: np.ndarray
+    others: dict[ufl.Mesh, "Side"] = field(default_factory=dict)
 
-    def table(self, element: basix.ufl._ElementBase, directions: tuple[int, ...]) -> np.ndarray:
-        """A scalar basis, differentiated along reference axes: ``(points, dofs, entities)``."""
+    def table(
+        self, element: basix.ufl._ElementBase, directions: tuple[int, ...], entry: int = 0
+    ) -> np.ndarray:
+        """A basis component, differentiated along reference axes: ``(points, dofs, entities)``."""
         placements, count, tdim = self.points.shape
+        if element.is_quadrature:
+            return np.eye(count)[..., None]
+        if not tdim:
+            return np.ones((1, 1, 1))
         derivative = basix.index(*(directions.count(axis) for axis in range(tdim)))
         tables = element.basix_element.tabulate(len(directions), self.points.reshape(-1, tdim))
-        table = tables[derivative].reshape(placements, count, -1).transpose(1, 2, 0)
+        table = tables[derivative, ..., entry].reshape(placements, count, -1).transpose(1, 2, 0)
         table[abs(table) < ROUNDOFF * max(1, abs(table).max())] = 0
         return collapse(collapse(table, 0)[..., self.placement], 2)
 
-    def interpolate(
-        self, element: basix.ufl._ElementBase, directions: tuple[int, ...], local: np.ndarray
-    ) -> np.ndarray:
-        """Values at the points, from those at the ``(dofs, entities)`` of a Lagrange element."""
-        table = self.table(element, directions)
-        if directions:  # The same derivative, but far from the origin it keeps its digits.
-            local = local - local[0]
-        values = np.einsum("qn...,n...->q...", table, local)
-        bound = np.einsum("qn...,n...->q...", abs(table), abs(local))
-        return np.where(abs(values) < ROUNDOFF * bound, 0, values)
+    def gathers(self, basis: Basis) -> list[Gather]:
+        """How to get the coefficients of the reference basis. Outside a submesh they are zero."""
+        cells, present = self.cells.clip(0), collapse(1.0 * (self.cells >= 0)[None], 1)
+        dofs = basis.dofs[cells[:1] if basis.element.is_real else cells].T
+        if not basis.is_transformed:
+            return [Gather(dofs, present)]
+        self.domain.topology.create_entity_permutations()
+        orientations = self.domain.topology.get_cell_permutation_info()[cells]
+        distinct, which = np.unique(orientations, return_inverse=True)
+        matrices = np.tile(np.eye(len(dofs)), (len(distinct), 1, 1))
+        for matrix, orientation in zip(matrices, distinct.tolist(), strict=True):
+            basis.element.basix_element.T_apply(matrix.reshape(-1), len(dofs), orientation)
+        matrices[abs(matrices) < ROUNDOFF * abs(matrices).max()] = 0
+        matrices = np.where(abs(abs(matrices) - 1) < ROUNDOFF, np.sign(matrices), matrices)
+        # The basis is T times the reference one, so coefficients go with the columns of T.
+        rows = np.argsort(matrices == 0, axis=1, stable=True)
+        entries = np.take_along_axis(matrices, rows, axis=1)
+        return [
+            Gather(np.take_along_axis(dofs, rows[which, k].T, 0), entries[which, k].T * present)
+            for k in np.flatnonzero(entries.any(axis=(0, 2)))
+        ]
 
     def nodes(self, axis: int) -> np.ndarray:
         """One coordinate of the cells' geometry nodes, vertices first: ``(nodes, entities)``."""
         geometry = self.domain.geometry
         return geometry.x[geometry.dofmaps[0][self.cells].T, axis].astype(np.float64)
+
+
+def interpolate(table: np.ndarray, local: np.ndarray) -> np.ndarray:
+    """Values at the points, from a table and the coefficients ``(dofs, entities)``."""
+    if abs(table.sum(axis=1)).max() < ROUNDOFF * abs(table).max():
+        local = local - local[0]  # The same derivative, but far from zero it keeps its digits.
+    values = np.einsum("qn...,n...->q...", table, local)
+    bound = np.einsum("qn...,n...->q...", abs(table), abs(local))
+    return np.where(abs(values) < ROUNDOFF * bound, 0, values)
 
 
 def collapse(values: np.ndarray, axis: int) -> np.ndarray:
@@ -71,42 +135,41 @@ def collapse(values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def quadrature(
-    domain: mesh.Mesh, integral: ufl.Integral, entities: np.ndarray
+    integral: ufl.Integral, entities: np.ndarray, entity_maps: EntityMaps
 ) -> tuple[list[Side], np.ndarray]:
     """The sides of an integral's entities, "+" first, and its quadrature weights."""
-    cell = domain.basix_cell()
+    domain, others, first = mesh_of(integral), other_meshes(integral), np.zeros(1, int)
+    points, weights = quadrature_rule(entity_type(integral), integral.metadata())
     if integral.integral_type() == "cell":
-        points, weights = _rule(cell, integral.metadata())
-        return [Side(domain, entities[:, 0], None, points[None], np.zeros(1, int))], weights
+        sides = [Side(domain, entities[:, 0], None, points[None], first)]
+    elif integral.integral_type() == "vertex":
+        vertices = basix.geometry(domain.basix_cell())[:, None]
+        sides = [Side(domain, entities[:, 0], None, vertices, entities[:, 1])]
+    else:
+        has_facet_mesh = any(other.topology.dim < domain.topology.dim for other in others)
+        oriented = has_facet_mesh or integral.integral_type() == "interior_facet"
+        permuted = _permutations(entity_type(integral), points) if oriented else [points]
+        sides = _facet_sides(domain, entities, permuted)
+    for other in others:
+        found = cells_in(other, domain, entities, entity_maps)
+        for side, cells in zip(sides, found.T, strict=True):
+            same_cells = other.topology.dim == domain.topology.dim
+            places = (side.points, side.placement) if same_cells else (points[None], first)
+            side.others[other.ufl_domain()] = Side(other, cells, None, *places)
+    return sides, weights
 
-    facet = basix.cell.subentity_types(cell)[-2][0]
-    points, weights = _rule(facet, integral.metadata())
-    interior = integral.integral_type() == "interior_facet"
-    permuted = _permutations(facet, points) if interior else [points]
-    count = domain.ufl_cell().num_facets
+
+def _facet_sides(domain: mesh.Mesh, entities: np.ndarray, permuted: list[np.ndarray]) -> list[Side]:
+    cell, count = domain.basix_cell(), domain.ufl_cell().num_facets
     placements = [map_facet_points(p, i, cell.name) for i in range(count) for p in permuted]
     sides = []
     for cells, facets in entities.T.reshape(-1, 2, len(entities)):
         placement = facets * len(permuted)
-        if len(permuted) > 1:  # Makes the points of the two sides coincide.
+        if len(permuted) > 1:  # Makes the points coincide with those of the facet as a cell.
             domain.topology.create_entity_permutations()
             placement += domain.topology.get_facet_permutations().reshape(-1, count)[cells, facets]
         sides.append(Side(domain, cells, facets, np.array(placements, np.float64), placement))
-    return sides, weights
-
-
-def _rule(cell: basix.CellType, metadata: dict) -> tuple[np.ndarray, np.ndarray]:
-    scheme = metadata.get("quadrature_rule", "default")
-    if scheme == "custom":
-        points, weights = metadata["quadrature_points"], metadata["quadrature_weights"]
-        return np.array(points, np.float64), np.array(weights, np.float64)
-    if cell == basix.CellType.point:
-        return np.empty((1, 0)), np.ones(1)
-    if scheme == "vertex":
-        vertices = basix.geometry(cell)
-        return vertices, np.full(len(vertices), basix.cell.volume(cell) / len(vertices))
-    rule = basix.quadrature.string_to_type(scheme)
-    return basix.make_quadrature(cell, metadata["quadrature_degree"], rule)
+    return sides
 
 
 def _permutations(facet: basix.CellType, points: np.ndarray) -> list[np.ndarray]:
@@ -120,20 +183,18 @@ def _permutations(facet: basix.CellType, points: np.ndarray) -> list[np.ndarray]
     return [permute(points, flips, turns) for turns in range(corners) for flips in range(2)]
 
 
-def components(
-    space: fem.FunctionSpace, name: str
-) -> list[tuple[basix.ufl._ElementBase, np.ndarray]]:
-    """For each reference component of a space, its element and its ``(cells, dofs)``."""
-    element = space.ufl_element()
+def components(space: fem.FunctionSpace) -> list[Basis]:
+    """The basis of each reference component of a space."""
+    element, size = space.ufl_element(), space.ufl_element().reference_value_size
     if element.is_mixed:
-        parts = list(range(space.num_sub_spaces))
-        return [pair for i in parts for pair in components(space.sub(i), f"{name}[{i}]")]
-    if element.reference_value_size > 1:  # DOLFINx gives a vector of length one no sub-spaces.
-        scalar = scalar_element(element, name)
-        # A symmetric tensor counts all of its entries, but refers to the first few only.
-        parts = [i % element.block_size for i in range(element.reference_value_size)]
-        return [(scalar, space.sub(i).dofmap.list) for i in parts]
-    return [(scalar_element(element, name), space.dofmap.list)]
+        return [basis for i in range(space.num_sub_spaces) for basis in components(space.sub(i))]
+    dofs, block = cell_dofs(space), element.block_size
+    transformed = space.element.needs_dof_transformations
+    if not element.sub_elements:
+        return [Basis(element, dofs, entry, transformed) for entry in range(size)]
+    # A symmetric tensor counts all of its entries, but refers to the first few only.
+    scalar = element.sub_elements[0]
+    return [Basis(scalar, dofs[:, i % block :: block], 0, transformed) for i in range(size)]
 
 
 def geometric_value(
@@ -147,7 +208,8 @@ def geometric_value(
     match quantity:
         case classes.SpatialCoordinate() | classes.Jacobian():
             element = side.domain.ufl_domain().ufl_coordinate_element().sub_elements[0]
-            return side.interpolate(element, component[1:] + directions, side.nodes(component[0]))
+            table = side.table(element, component[1:] + directions)
+            return interpolate(table, side.nodes(component[0]))
         case classes.CellCoordinate() if not directions:
             return side.points[side.placement, :, component[0]].T
         case classes.QuadratureWeight():

@@ -31,7 +31,7 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
     gdim = domain.geometry.dim
     if given.shape[1:] != (gdim,) or not given.size or not np.isfinite(given).all():
         raise InputError(f"The sensors should be finite coordinates, (points, {gdim}).")
-    cells, reference = _locate(domain, given)
+    cells, reference = locate(domain, given)
 
     layout, rows = layout_of(function.name, function), []
     for part in layout.parts:
@@ -45,7 +45,7 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
     return SparseMap(sp.vstack(rows, format="csr")[by_point])
 
 
-def _locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cell of each point, and its reference coordinates there.
 
     DOLFINx's own test for a collision has an absolute tolerance, so only its boxes serve.

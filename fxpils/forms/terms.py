@@ -50,9 +50,12 @@ def quadrature_term(
     groups = defaultdict(list)
     for node, factor in Adjoint(graph, atoms).gradient(root).items():
         atom = atoms[node]
-        groups[atom.input, graph.array(atom.dofs[None])].append((atom.table, factor))
-    integrator = Integrator(graph, weights)
-    outputs = [(i, dofs, integrator.local_vector(pairs)) for (i, dofs), pairs in groups.items()]
+        gathers = tuple((graph.array(dofs[None]), graph.fixed(w)) for dofs, w in atom.gathers)
+        groups[atom.input, gathers].append((atom.table, factor))
+    integrator, outputs = Integrator(graph, weights), []
+    for (i, gathers), pairs in groups.items():
+        local = integrator.local_vector(pairs)
+        outputs += [(i, dofs, graph.mul(w, local)) for dofs, w in gathers]
 
     forward = ancestry(local for i, _, local in outputs if i == len(names))
     work = sum(
@@ -87,7 +90,11 @@ def quadrature_term(
 
 
 def _support(atoms: list[Atom]) -> np.ndarray:
-    return union(x.dofs[np.broadcast_to(x.table.any(axis=0), x.dofs.shape)] for x in atoms)
+    def read(atom: Atom, dofs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        dofs, used = np.broadcast_arrays(dofs, atom.table.any(axis=0) & (weights != 0))
+        return dofs[used]
+
+    return union(read(atom, *gather) for atom in atoms for gather in atom.gathers)
 
 
 def _rows(node: Node) -> int:
