@@ -48,7 +48,7 @@ def dolfinx_loop(case: Case, fields: Fields) -> Run:
 def tensormesh_ways(case: Case, fields: Fields, compiled: bool) -> dict[str, Run]:
     """Each way in which TensorMesh's ``NodeAssembler`` can evaluate the batch."""
     space, dtype = case.varying["u"].function_space, fields["u"].dtype
-    parts = components(space, "u")
+    parts = components(space)
     nodes = fem.functionspace(space.mesh, parts[0][0])
     count = nodes.dofmap.index_map.size_local
     shape = (len(parts),) if parts[1:] else ()
@@ -113,7 +113,7 @@ def _embedding(parts: list[tuple[Any, np.ndarray]], nodes: fem.FunctionSpace) ->
     _, first = np.unique(nodes.dofmap.list, return_index=True)
     cell, local = np.divmod(first, nodes.dofmap.list.shape[1])
     entries = []
-    for i, (element, dofs) in enumerate(parts):
+    for i, (element, dofs, *_) in enumerate(parts):
         weights = element.tabulate(0, nodes.element.basix_element.points)[0].round(12)[local]
         node, dof = weights.nonzero()
         entries.append((weights[node, dof], len(parts) * node + i, dofs[cell[node], dof]))

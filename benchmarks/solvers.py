@@ -14,9 +14,10 @@ from petsc4py import PETSc
 
 import fxpils as fx
 from fxpils.core import batches
+from fxpils.core.protocols import Sample, samples
 from fxpils.core.spaces import Fields
 from fxpils.core.system import System, balanced
-from fxpils.forms.assembly import Sample, sample_at, values_of
+from fxpils.forms.assembly import values_of
 from fxpils.solvers.petsc import PetscSolver, petsc_matrix
 from fxpils.solvers.preconditioners import LU
 
@@ -131,7 +132,7 @@ class Frozen:
     def _solve(self, inputs: Fields, anchor: int, tolerance: float) -> np.ndarray:
         guess, scale, ksp = self._anchors[anchor]
         states = self._kernels.imposed(guess, inputs)
-        active = [(sample_at(inputs, row), Anderson(state)) for row, state in enumerate(states)]
+        active = [(x, Anderson(state)) for x, state in zip(samples(inputs), states, strict=True)]
         for _ in range(MOST_STEPS):
             residuals, corrections = np.zeros((2, len(active), len(scale)))
             for (sample, iteration), residual in zip(active, residuals, strict=True):
@@ -186,14 +187,14 @@ class Assembled:
         self._fixed_load = loads[0] if np.array_equal(loads[0], loads[1]) else None
 
     def _load(self, inputs: Fields, row: int, state: np.ndarray) -> np.ndarray:
-        self._kernels.load(sample_at(inputs, row))
+        self._kernels.load(samples(batches.select(inputs, [row]))[0])
         return self._kernels.residual(state, np.zeros_like(state))
 
     def __call__(self, inputs: Fields, tolerance: float) -> Fields:
         self._ksp.setTolerances(rtol=tolerance)
         states = self._kernels.imposed(self._zero, inputs)
         for row, state in enumerate(states):
-            self._kernels.load(sample_at(inputs, row))
+            self._kernels.load(samples(batches.select(inputs, [row]))[0])
             self._assembled.data[:] = 0
             fem.assemble_matrix(self._assembled, self._form)
             self._matrix.stateIncrease()

@@ -28,6 +28,8 @@ _EXPORTS = {
     "inputs.fields": ["BoundedField", "GaussianField", "LogNormalField", "SineSeries"],
     "inputs.given": ["Empirical", "Sampled"],
     "inputs.uniform": ["LogUniform", "PerGroup", "Uniform"],
+    "forms.conditions": ["periodic", "slip"],
+    "forms.sources": ["point_source"],
     "forms.sensors": ["sensors"],
     "core.maps": ["LinearMap"],
     "losses.preconditioned": ["PreconditionedLoss"],

@@ -21,9 +21,10 @@ from fxpils.errors import InputError
 from fxpils.forms import arguments
 from fxpils.forms.assembly import Assembler
 from fxpils.forms.compiler import batched_functional, discretize
-from fxpils.forms.constraints import Boundary
+from fxpils.forms.constraints import Boundary, Condition
 from fxpils.forms.features import boundary_features
 from fxpils.forms.fixed import Frozen, other_coefficients, physics_of
+from fxpils.forms.measures import EntityMaps
 from fxpils.forms.screening import Screen
 from fxpils.forms.spaces import layout_of, mesh_nodes
 from fxpils.inputs.distribution import Distribution
@@ -45,11 +46,12 @@ class Problem(BaseProblem):
     Args:
         F: The residual form, or a list of them for a block system.
         u: The unknown, or a list of them. Its present values start Newton's method.
-        bcs: Dirichlet conditions. Their values may be inputs.
+        bcs: Dirichlet conditions, whose values may be inputs, and periodic or slip ones.
         inputs: What varies: by name, a distribution for each Function or Constant.
         feedback: For a time step, the unknown that becomes each input of the next step.
         horizon: The number of time steps that training and testing roll out.
         P: A bilinear form to build the preconditioner from, in place of the Jacobian.
+        entity_maps: As in DOLFINx, the maps of any submeshes that the form's Functions are on.
 
     Attributes:
         unknowns: The unknown Functions by name.
@@ -61,12 +63,13 @@ class Problem(BaseProblem):
         self,
         F: ufl.Form | Sequence[ufl.Form],
         u: fem.Function | Sequence[fem.Function],
-        bcs: Sequence[fem.DirichletBC] = (),
+        bcs: Sequence[Condition] = (),
         inputs: Mapping[str, Distribution] | None = None,
         *,
         feedback: Mapping[str, str] | None = None,
         horizon: int = 10,
         P: Any = None,
+        entity_maps: EntityMaps = (),
     ) -> None:
         unknowns = arguments.named_unknowns(u)
         targets = arguments.input_targets(inputs, unknowns)
@@ -75,27 +78,33 @@ class Problem(BaseProblem):
         if not hasattr(horizon, "__index__") or horizon < 1:
             raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
         arguments.check_memory(unknowns)
+        self._entity_maps = entity_maps = arguments.as_list(entity_maps or [])
         self.unknowns, self._varying = unknowns, unknowns | targets
         blocks = arguments.residual_blocks(F, unknowns)
         domain = arguments.whole_mesh(blocks.values())
         layouts = {name: layout_of(name, c, domain) for name, c in self._varying.items()}
-        forms = {name: discretize(form, self._varying) for name, form in blocks.items()}
+        forms = {
+            name: discretize(form, self._varying, entity_maps) for name, form in blocks.items()
+        }
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
         support = {name: arguments.input_support(name, forms, constraints) for name in targets}
 
         outputs, geometry = {name: layouts[name] for name in unknowns}, mesh_nodes(domain)
+        geometry.periodic = boundary.periodic
         self.signature = Signature(
             geometry,
             {name: layouts[name] for name in targets},
             outputs,
             support,
             constraints,
-            boundary_features(domain, outputs, constraints),
+            boundary_features(domain, geometry, outputs, constraints),
             feedback,
-            physics_of(list(blocks.values()), self._varying, outputs),
+            physics_of(list(blocks.values()), self._varying, outputs, geometry),
         )
-        samplers = {name: d.sampler(layouts[name]) for name, d in (inputs or {}).items()}
+        samplers = {
+            name: d.sampler(layouts[name], geometry.periodic) for name, d in (inputs or {}).items()
+        }
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
 
         coefficients = other_coefficients(list(blocks.values()), self._varying)
@@ -105,10 +114,12 @@ class Problem(BaseProblem):
         )
         initial = {name: torch.tensor(f.x.array)[None] for name, f in unknowns.items()}
         preconditioning = None if P is None else arguments.block_rows(P)
-        assembler = Assembler(list(blocks.values()), unknowns, targets, preconditioning)
+        assembler = Assembler(
+            list(blocks.values()), unknowns, targets, preconditioning, entity_maps
+        )
         self.solver: ReferenceSolver = ReferenceSolver(assembler, self.signature, initial)
         self.newton = self.solver.newton
-        self._screen = Screen(self.discrete, blocks, self._varying, self.solver)
+        self._screen = Screen(self.discrete, blocks, self._varying, self.solver, entity_maps)
         set_gauges(Probes(self.discrete, assembler, self.solver.first_iterates))
 
     def check_unchanged(self) -> None:
@@ -155,7 +166,7 @@ class Problem(BaseProblem):
 
     def functional(self, form: ufl.Form) -> Callable[[Given, Given], Tensor]:
         """A UFL functional as a differentiable ``f(solution, inputs)`` with one value a sample."""
-        batched = batched_functional(form, self._varying)
+        batched = batched_functional(form, self._varying, self._entity_maps)
 
         def evaluate(solution: Given, inputs: Given) -> Tensor:
             solution, inputs = self.checked(solution, inputs)
@@ -200,7 +211,7 @@ class LinearProblem(Problem):
         a: Any,
         L: Any,
         u: fem.Function | Sequence[fem.Function] | None = None,
-        bcs: Sequence[fem.DirichletBC] = (),
+        bcs: Sequence[Condition] = (),
         inputs: Mapping[str, Distribution] | None = None,
         **options: Any,
     ) -> None:

@@ -10,8 +10,10 @@ import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
+from fxpils.core import batches
+from fxpils.core.protocols import samples
 from fxpils.forms import terms as compiled
-from fxpils.forms.assembly import Assembler, sample_at, values_of
+from fxpils.forms.assembly import Assembler, values_of
 from fxpils.forms.compiler import discretize
 from fxpils.forms.measures import by_mesh, fix_quadrature
 
@@ -128,7 +130,7 @@ def check_assembler(forms, unknowns, inputs, entity_maps=()):
     residual, action = torch.autograd.functional.jvp(stacked, point, step)
 
     assembler = Assembler(list(map(fix_quadrature, forms)), unknowns, inputs, None, entity_maps)
-    assembler.set_inputs(sample_at(fields, 0))
+    assembler.set_inputs(samples(batches.select(fields, [0]))[0])
     state = np.hstack(point)[0]
     assert_close(residual[0], assembler.residual(state))
     assert_close(action[0], assembler.jacobian(state) @ np.hstack(step)[0])

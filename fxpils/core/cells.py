@@ -24,6 +24,7 @@ class Nodes:
         cell_type: ``interval``, ``triangle``, ``quadrilateral``, ``tetrahedron`` or ``hexahedron``.
         degree: The element's degree. At degree zero, a point takes the value of the nearest node.
         submesh: The geometry that ``cells`` belong to, if it is not the problem's own mesh.
+        periodic: For a geometry, the axes along which the problem repeats.
     """
 
     points: np.ndarray
@@ -32,6 +33,7 @@ class Nodes:
     cell_type: str
     degree: int
     submesh: "Nodes | None" = None
+    periodic: tuple[int, ...] = ()
 
     @property
     def tdim(self) -> int:

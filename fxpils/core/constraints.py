@@ -35,12 +35,14 @@ class Constraint:
         values: Their values where no input gives them, zero on all other dofs.
         sources: For each input that is Dirichlet data, the map from it to the unknown's dofs.
         gauge: The null space, if there is one.
+        links: The map to those ``fixed`` dofs that follow others, as periodic and slip ones do.
     """
 
     fixed: np.ndarray
     values: Table
     sources: dict[str, SparseMap]
     gauge: Gauge | None = None
+    links: SparseMap | None = None
 
     @cached_property
     def free(self) -> np.ndarray:

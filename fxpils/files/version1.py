@@ -45,7 +45,8 @@ KINDS = {
 # The keys that version 1 lacked. Null stands for "not known".
 ADDED: dict[str, dict[str, Any]] = {
     "part": {"shape": None, "element": None},
-    "nodes": {"submesh": None},
+    "nodes": {"submesh": None, "periodic": ()},
+    "dirichlet": {"links": None},
     "fields": {"physics": None},
     "measure": {"energy": None},
 }

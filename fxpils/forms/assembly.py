@@ -12,7 +12,7 @@ import ufl
 from dolfinx import common, cpp, fem, graph, jit, la
 from ufl.algorithms import expand_derivatives, extract_type
 
-from fxpils.core.spaces import Fields
+from fxpils.core.protocols import Sample
 from fxpils.forms.measures import (
     EntityMaps,
     by_mesh,
@@ -28,7 +28,6 @@ from fxpils.solvers.petsc import exclusive
 Coefficient: TypeAlias = fem.Function | fem.Constant
 
 Blocks = Sequence[Sequence[ufl.Form | None]]
-Sample = dict[str, np.ndarray]
 
 
 @exclusive
@@ -209,10 +208,6 @@ def values_of(coefficient: Coefficient) -> np.ndarray:
     """A flat, writable view of the coefficient's values."""
     is_function = isinstance(coefficient, fem.Function)
     return coefficient.x.array if is_function else coefficient.value.reshape(-1)
-
-
-def sample_at(fields: Fields, index: int) -> Sample:
-    return {name: values[index].numpy() for name, values in fields.items()}
 
 
 class Assembler:

@@ -13,6 +13,8 @@ from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
 from fxpils.forms.fixed import describe
 
+Condition = fem.DirichletBC
+
 
 class Boundary:
     """Dirichlet conditions sorted by unknown. Where two overlap, the later one holds."""
@@ -23,6 +25,7 @@ class Boundary:
         unknowns: dict[str, fem.Function],
         inputs: dict[str, Coefficient],
     ) -> None:
+        self.periodic: tuple[int, ...] = ()
         self._unknowns, self._inputs = unknowns, inputs
         self._bcs: dict[str, list[fem.DirichletBC]] = {name: [] for name in unknowns}
         for index, bc in enumerate(bcs):

@@ -14,7 +14,7 @@ from fxpils.core.cells import Nodes, interpolation
 from fxpils.core.constraints import Constraint
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.forms.assembly import assemble_matrix
-from fxpils.forms.spaces import layout_of, mesh_nodes
+from fxpils.forms.spaces import layout_of
 from fxpils.solvers.petsc import PetscSolver
 
 # Screening lengths, as fractions of the side of a cube of the domain's volume.
@@ -22,7 +22,10 @@ LENGTHS = (0.01, 0.03, 0.1)
 
 
 def boundary_features(
-    domain: mesh.Mesh, unknowns: dict[str, Layout], constraints: dict[str, Constraint]
+    domain: mesh.Mesh,
+    geometry: Nodes,
+    unknowns: dict[str, Layout],
+    constraints: dict[str, Constraint],
 ) -> dict[str, np.ndarray]:
     """For each part, ``(nodes, features)``: closeness to Dirichlet dofs, and inward directions."""
     parts = {part: name for name, layout in unknowns.items() for part in layout.parts}
@@ -31,7 +34,7 @@ def boundary_features(
     )
     space = fem.functionspace(domain, ("Lagrange", degree))
     own = layout_of("features", fem.Function(space, dtype=np.float64)).parts[0]
-    nodes, geometry = nodes_of(own), mesh_nodes(domain)
+    nodes = nodes_of(own)
     trial, test = ufl.TrialFunction(space), ufl.TestFunction(space)
     stiffness = assemble_matrix(ufl.inner(ufl.grad(trial), ufl.grad(test)) * ufl.dx)
 

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
+from scipy.spatial import KDTree
 from ufl import classes
 from ufl.corealg.traversal import unique_post_traversal
 
+from fxpils.core.cells import Nodes
 from fxpils.core.signature import Physics
-from fxpils.core.spaces import Layout, union
+from fxpils.core.spaces import Layout, nodes_of, union
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
 from fxpils.forms.measures import MEASURES, entities_of, mesh_of
+from fxpils.forms.sources import PointSource
+from fxpils.forms.spaces import layout_of, mesh_nodes
 
 
 class Frozen:
@@ -63,7 +67,10 @@ def describe(coefficient: Any, values: np.ndarray) -> str:
 
 
 def physics_of(
-    forms: Sequence[ufl.Form], varying: dict[str, Coefficient], unknowns: dict[str, Layout]
+    forms: Sequence[ufl.Form],
+    varying: dict[str, Coefficient],
+    unknowns: dict[str, Layout],
+    geometry: Nodes,
 ) -> Physics:
     names = {coefficient: name for name, coefficient in varying.items()}
     constants = _fixed((c for form in forms for c in form.constants()), names)
@@ -75,7 +82,7 @@ def physics_of(
             measure = f"{MEASURES[integral.integral_type()]}({integral.subdomain_id()})"
             terms.append(f"{index} {measure} {_digest(integral.integrand(), names)}")
             if integral.subdomain_id() != "everywhere" and measure not in regions:
-                regions[measure] = _touched_nodes(mesh_of(form), integral)
+                regions[measure] = _touched_nodes(integral, geometry)
     return Physics(
         {ufl.__version__: _hashed(sorted(terms))},
         [values_of(constant).copy() for constant in constants],
@@ -126,19 +133,35 @@ def _hashed(words: list[str]) -> str:
     return hashlib.sha256(" ".join(words).encode()).hexdigest()
 
 
-def _touched_nodes(domain: mesh.Mesh, integral: ufl.Integral) -> np.ndarray:
+def _touched_nodes(integral: ufl.Integral, geometry: Nodes) -> np.ndarray:
+    domain = mesh_of(integral)
     kind, tdim = integral.integral_type(), domain.topology.dim
     entities = entities_of(domain, kind, integral.subdomain_id(), integral.subdomain_data())
     nodes = domain.geometry.dofmaps[0][entities[:, 0]]
     if kind != "cell":
         element = domain.ufl_domain().ufl_coordinate_element().basix_element
-        on_facet = np.array(element.entity_closure_dofs[tdim - 1])
+        on_facet = np.array(element.entity_closure_dofs[0 if kind == "vertex" else tdim - 1])
         nodes = np.take_along_axis(nodes, on_facet[entities[:, 1]], axis=1)
+    points = domain.geometry.x[:, : domain.geometry.dim]
+    if not np.array_equal(points, geometry.points):  # A submesh numbers them anew.
+        nodes = KDTree(geometry.points).query(points[nodes])[1]
     return union([nodes.ravel()])
 
 
 def _at_midpoints(function: fem.Function) -> tuple[np.ndarray, np.ndarray]:
-    domain = function.function_space.mesh
+    if isinstance(function, PointSource):  # Its values are those of one mesh.
+        return function.points, np.column_stack([function.strengths, function.points])
+    space = function.function_space
+    domain = space.mesh
+    if space.ufl_element().has_custom_quadrature:
+        parts = layout_of("", function).parts
+        means = [
+            function.x.array[part.dofs][nodes_of(part).cells].mean(axis=1)
+            for part in parts
+            if part.nodes
+        ]
+        geometry = mesh_nodes(domain)
+        return geometry.points[geometry.cells].mean(axis=1), np.hstack(means)
     cells = np.arange(len(domain.geometry.dofmaps[0]), dtype=np.int32)
     points = mesh.compute_midpoints(domain, domain.topology.dim, cells)
     return points[:, : domain.geometry.dim], function.eval(points, cells).reshape(len(cells), -1)

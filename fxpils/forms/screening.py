@@ -18,10 +18,11 @@ from ufl.corealg.traversal import unique_pre_traversal
 
 from fxpils.core import batches
 from fxpils.core.problem import DiscreteProblem
-from fxpils.core.spaces import Fields
+from fxpils.core.spaces import Fields, nodes_of
 from fxpils.errors import InputError, SolveError
 from fxpils.forms.assembly import Coefficient
 from fxpils.forms.compiler import discretize
+from fxpils.forms.measures import EntityMaps
 from fxpils.solvers.reference import ReferenceSolver
 
 VALUES_AT_ONCE = 2**21
@@ -40,12 +41,14 @@ class Screen:
         blocks: Its residual form for each unknown.
         varying: Its unknowns and inputs.
         solver: Its solutions and first iterates.
+        entity_maps: Those of any submeshes.
     """
 
     discrete: DiscreteProblem
     blocks: dict[str, ufl.Form]
     varying: dict[str, Coefficient]
     solver: ReferenceSolver
+    entity_maps: EntityMaps
 
     def check(self, inputs: Fields) -> Tensor:
         """Refuse what has no solution, and return the samples' ``loads`` at the first iterates."""
@@ -107,7 +110,7 @@ class Screen:
         form = principal_part(self.blocks[name], self.varying[name])
         if form is None or not (causes := self._inputs_of(form, inputs)):
             return
-        leading = discretize(form, self.varying)
+        leading = discretize(form, self.varying, self.entity_maps)
         values = (
             leading(self.solver.first_iterates(chunk) | chunk) for chunk in self._chunks(inputs)
         )
@@ -132,7 +135,8 @@ class Screen:
     def _signs(self, name: str, values: Tensor) -> Tensor:
         """The sign of each leading coefficient, or zero for what is only rounding in its part."""
         signature = self.discrete.signature
-        by_cell = values.nan_to_num(0, 0, 0).reshape(len(values), len(signature.mesh.cells), -1)
+        cells = nodes_of(signature.unknowns[name].parts[0]).cells
+        by_cell = values.nan_to_num(0, 0, 0).reshape(len(values), len(cells), -1)
         axes = signature.mesh.points.shape[1]
         entries = [axes * math.prod(part.shape or ()) for part in signature.unknowns[name].parts]
         signs = []
@@ -159,7 +163,8 @@ def principal_part(residual: ufl.Form, unknown: fem.Function) -> ufl.Form | None
     trial = ufl.TrialFunction(unknown.function_space)
     jacobian = expand_derivatives(ufl.derivative(residual, unknown, trial))
     integrals = jacobian.integrals_by_type("cell") if isinstance(jacobian, ufl.Form) else ()
-    orders = [0, 0]
+    domain, orders = unknown.function_space.mesh, [0, 0]
+    integrals = [x for x in integrals if x.ufl_domain() == domain.ufl_domain()]
     for integral in integrals:
         for node in unique_pre_traversal(integral.integrand()):
             operand, order = _differentiated(node)
@@ -167,7 +172,6 @@ def principal_part(residual: ufl.Form, unknown: fem.Function) -> ufl.Form | None
                 orders[operand.number()] = max(orders[operand.number()], order)
     if not (order := min(orders)):
         return None
-    domain = unknown.function_space.mesh
     entries = [
         (*component, *[axis] * order)
         for component in np.ndindex(unknown.ufl_shape)

@@ -64,7 +64,7 @@ def locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarra
             with suppress(RuntimeError):  # Far outside a distorted cell, its map has no inverse.
                 found.append((*_pull_back(domain, nodes, cell, point), cell))
         if not (found := [candidate for candidate in found if candidate[0] <= slack]):
-            raise InputError(f"The sensor at {point} is outside the mesh. Move it inside.")
+            raise InputError(f"The point {point} is outside the mesh. Move it inside.")
         _, place, cell = min(found, key=lambda candidate: candidate[0])
         cells.append(cell)
         places.append(place)

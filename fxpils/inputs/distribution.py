@@ -36,8 +36,8 @@ class Distribution(ABC):
         self.target, self._is_constant = target, isinstance(target, fem.Constant)
 
     @abstractmethod
-    def sampler(self, layout: Layout) -> Sampler:
-        """What draws the target's dofs, given its layout."""
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
+        """What draws the target's dofs, given its layout and the axes along which they repeat."""
 
     @property
     def _components(self) -> int:

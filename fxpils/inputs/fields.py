@@ -187,7 +187,7 @@ class GaussianField(FieldDistribution):
             raise InputError(f"{name} must not be negative, but is {spread}.")
         return spread[None]
 
-    def sampler(self, layout: Layout) -> Sampler:
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         splines: list[sp.csr_array] = []
         for part in layout.view.parts:
             splines += [self._lattice.spline(nodes_of(part).points)] * part.components
@@ -270,7 +270,7 @@ class SineSeries(FieldDistribution):
         self._weights = np.multiply.outer(amplitudes, squares**-exponent)
         self._offset = self._profile(mean, "mean")
 
-    def sampler(self, layout: Layout) -> Sampler:
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         low, high = (corner[self._axes] for corner in self._box)
         points = [nodes_of(part).points[:, self._axes] for part in layout.view.parts]
         sampler = SineSampler(

@@ -43,7 +43,7 @@ class Sampled(Distribution):
             raise InputError("Sampled needs a function(count, rng). For an array, use Empirical.")
         self._function = function
 
-    def sampler(self, layout: Layout) -> Sampler:
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         return FunctionSampler(layout.parts[0].name, self._function, self._sample_shape)
 
 
@@ -59,5 +59,5 @@ class Empirical(Distribution):
         if not len(self._rows):
             raise InputError("values is empty. Give at least one sample.")
 
-    def sampler(self, layout: Layout) -> Sampler:
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         return RowSampler(self._rows)

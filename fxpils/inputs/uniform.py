@@ -58,7 +58,7 @@ class Uniform(Distribution):
         low, high = self._per_component(low, "low"), self._per_component(high, "high")
         self._bounds = checked_bounds(low, high, self._log)
 
-    def sampler(self, layout: Layout) -> Sampler:
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         sampler = UniformSampler(*self._bounds, layout.view.component_of_dofs, self._log)
         return interpolated(sampler, layout)
 
@@ -95,7 +95,7 @@ class PerGroup(FieldDistribution):
         self._bounds = checked_bounds(low, one_each(high, "high", len(groups), "group"), log)
         self._log = bool(log)
 
-    def sampler(self, layout: Layout) -> Sampler:
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         group = np.empty(layout.view.size, np.int64)
         for part in layout.view.parts:
             group[part.dofs[nodes_of(part).cells]] = self._group[:, None, None]
