@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 from torch import Tensor
 
 from fxpils.core.cells import Nodes
@@ -53,6 +54,8 @@ class Part:
         mass: The L² inner product between blocks; ``[[1]]`` for a ``Constant``.
         shape: That of its values in UFL, if known. A symmetric tensor has fewer components.
         element: What the blocks are otherwise.
+        is_complex: Whether the components are real and imaginary parts in turn. ``shape`` is
+            then that of the complex values.
     """
 
     name: str
@@ -61,10 +64,18 @@ class Part:
     mass: sp.csr_array
     shape: tuple[int, ...] | None = None
     element: Element | None = None
+    is_complex: bool = False
 
     @property
     def components(self) -> int:
         return self.dofs.shape[1]
+
+    @property
+    def real(self) -> "Part":
+        """The part with one number for each complex one, in DOLFINx's order."""
+        if not self.is_complex:
+            return self
+        return replace(self, dofs=self.dofs[:, ::2] // 2, is_complex=False)
 
     @property
     def view(self) -> "Part":
@@ -136,13 +147,33 @@ def _on_blocks(matrix: sp.csr_array, x: np.ndarray) -> np.ndarray:
 
 @dataclass(eq=False)
 class Layout:
-    """The parts of one field."""
+    """The parts of one field. A complex one has its dof ``k`` at ``2k`` and ``2k + 1``."""
 
     parts: list[Part]
 
     @property
     def size(self) -> int:
         return sum(part.dofs.size for part in self.parts)
+
+    @property
+    def is_complex(self) -> bool:
+        return self.parts[0].is_complex
+
+    @cached_property
+    def real(self) -> "Layout":
+        """The layout of the field's real part, and so of the complex values that users see."""
+        return Layout([part.real for part in self.parts]) if self.is_complex else self
+
+    def to_complex(self, values: Tensor) -> Tensor:
+        """From ``(..., size)`` to what users see: complex numbers, if the field is complex."""
+        return torch.complex(values[..., ::2], values[..., 1::2]) if self.is_complex else values
+
+    def to_real(self, values: Tensor) -> Tensor:
+        """The inverse of ``to_complex``, which also takes values without an imaginary part."""
+        if not self.is_complex:
+            return values
+        imaginary = values.imag if values.is_complex() else torch.zeros_like(values)
+        return torch.stack([values.real, imaginary], dim=-1).flatten(-2)
 
     @cached_property
     def view(self) -> "Layout":

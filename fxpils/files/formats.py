@@ -40,7 +40,7 @@ FIELDS = (
     ),
     Record("fixed data", Physics, "form constants functions regions differentiated"),
     Record("field", Layout, "parts"),
-    Record("part", Part, "name dofs nodes mass shape element"),
+    Record("part", Part, "name dofs nodes mass shape element is_complex"),
     Record(
         "element",
         Element,

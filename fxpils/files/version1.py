@@ -44,7 +44,7 @@ KINDS = {
 }
 # The keys that version 1 lacked. Null stands for "not known".
 ADDED: dict[str, dict[str, Any]] = {
-    "part": {"shape": None, "element": None},
+    "part": {"shape": None, "element": None, "is_complex": False},
     "nodes": {"submesh": None, "periodic": ()},
     "dirichlet": {"links": None},
     "fields": {"physics": None},
