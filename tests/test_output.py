@@ -296,6 +296,6 @@ def test_curves(tmp_path, y, scale):
 
 
 def test_output_needs_neither_fenicsx_nor_pyplot():
-    code = "import sys, fxpils.output.xdmf, fxpils.output.pictures; print(*sys.modules)"
+    code = "import sys, fxpils.files.xdmf, fxpils.files.pictures; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"dolfinx", "basix", "petsc4py", "matplotlib.pyplot"} & set(modules)

@@ -12,11 +12,12 @@ from fxpils import memory
 from fxpils.core import batches
 from fxpils.core.matching import as_field, as_fields, match
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Layout, Part, nodes_of
+from fxpils.core.spaces import Layout, Part
 from fxpils.errors import InputError, RangeError
 from fxpils.files import xdmf
 from fxpils.files.container import new_hdf5
 from fxpils.files.operators import locate
+from fxpils.files.subdivision import is_uniform, nodal_values
 from fxpils.operator import load
 from fxpils.paths import has_hdf5_suffix, replacing, require_file
 
@@ -54,7 +55,8 @@ def predict_file(
     first = as_fields(inputs | {n: v[0] for n, v in per_step.items()}, signature.inputs)
     if not (count := batches.batch_size(first)):
         raise InputError(f"'{source}' holds no samples. Give each input at least one row.")
-    memory.require(16 * count * (steps or 1) * signature.size, "The result", "Split the inputs.")
+    size = signature.size + (0 if suffix in xdmf.SUFFIXES else _values_at_points(signature))
+    memory.require(16 * count * (steps or 1) * size, "The result", "Split the inputs.")
     try:
         if steps is None:
             solution = operator(first, extrapolate=extrapolate)
@@ -118,6 +120,14 @@ def _without_coordinates(arrays: Arrays, signature: Signature) -> list[str]:
 
 def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
     """One input in the stored order. The arrays that it comes from are removed."""
+    for part in layout.parts:
+        coordinates = {"points", f"{name}_points", f"{part.name}_points"} & arrays.keys()
+        if coordinates and part.element and not is_uniform(part):
+            raise InputError(
+                f"The dofs of '{part.name}' are not values at nodes, so the coordinates in "
+                f"'{max(coordinates)}' do not identify them. Give them in the stored order, and "
+                "coordinates only for other inputs, each in its own NAME_points."
+            )
     if len(layout.parts) == 1 and name in arrays:
         return _take_part(arrays, layout.parts[0])
     if name in arrays and "points" not in arrays:
@@ -138,7 +148,7 @@ def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
 def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
     """One part, sorted by its coordinates if it has any. ``as_fields`` refuses a wrong shape."""
     values = arrays.pop(part.name)
-    if part.nodes is None:
+    if is_uniform(part):
         return values
     points = arrays.pop(f"{part.name}_points", arrays.get("points"))
     order = None if points is None or not values.ndim else match(part, points, part.name)
@@ -203,11 +213,22 @@ def _write_xdmf(path: Path, signature: Signature, solution: Arrays) -> None:
     xdmf.write_xdmf(path, signature.mesh, fields, times)
 
 
+def _values_at_points(signature: Signature) -> int:
+    """How many numbers ``_write_arrays`` adds to each solution."""
+    parts = signature.stacked_parts()
+    return sum(p.element.to_polynomials.shape[0] * p.components for p in parts if p.element)
+
+
 def _write_arrays(path: Path, signature: Signature, solution: Arrays) -> None:
     arrays = dict(solution)
     for name, layout in signature.unknowns.items():
         for part in layout.parts:
-            arrays[f"{part.name}_points"] = nodes_of(part).points
+            if part.nodes:
+                arrays[f"{part.name}_points"] = part.nodes.points
+            elif part.element and not is_uniform(part):
+                values = nodal_values(part, solution[name])
+                arrays[f"{part.name}_values"] = values.astype(solution[name].dtype)
+                arrays[f"{part.name}_values_points"] = part.element.polynomials.points
             if part.name != name:
                 arrays[part.name] = solution[name][..., part.dofs.ravel()]
     with replacing(path) as temporary:

@@ -44,15 +44,15 @@ def plot_comparison(
 ) -> Figure:
     """Save a picture of one sample: for each part, its prediction, reference and error.
 
-    Vectors and tensors show their magnitude, and a 3D mesh its surface. The values have the shape
-    ``(dofs,)``.
+    Vectors and tensors show their magnitude, and a 3D mesh its surface. A submesh is drawn over
+    the whole mesh in grey. The values have the shape ``(dofs,)``.
     """
     rows = [row for name in layouts for row in _rows(name, layouts[name], prediction, reference)]
     if not rows:
         raise InputError(
             "There is nothing to draw. Give at least one field that lives on the mesh."
         )
-    if any(len(row.nodes.cells) != len(mesh.cells) for row in rows):
+    if any(len(row.nodes.cells) != len((row.nodes.submesh or mesh).cells) for row in rows):
         raise InputError("A field lives on another mesh. Draw it in a picture of its own.")
     draw = _draw_lines if mesh.cell_type == "interval" else _draw_maps
     return _save(draw(mesh, rows), path)
@@ -95,18 +95,19 @@ def _rows(name: str, layout: Layout, *samples: dict[str, np.ndarray]) -> list[_R
         raise InputError(f"'{name}' needs a prediction and a reference of shape ({layout.size},).")
     rows = []
     for label, part in subdivision.named_parts(name, layout):
-        if part.nodes is None:
+        nodes = subdivision.polynomial_nodes(part)
+        if nodes is None or subdivision.is_uniform(part):
             continue
-        predicted, exact = (np.asarray(sample[name], float)[part.dofs] for sample in samples)
-        values = [np.where(np.isfinite(v), v, np.nan) for v in (predicted, exact)]
-        values.append(values[0] - values[1])
-        norm, error = (np.sqrt((v * (part.mass @ v)).sum()) for v in values[1:])
+        fields = [np.asarray(sample[name], float) for sample in samples]
+        fields = [np.where(np.isfinite(field), field, np.nan) for field in fields]
+        fields.append(fields[0] - fields[1])
+        norm, error = (
+            np.sqrt(abs(np.vdot(f[part.dofs], part.mass @ f[part.dofs]))) for f in fields[1:]
+        )
         share = f" ({100 * error / norm:.3g} % in L²)" if norm > 0 else ""
         titles = ["Prediction", "Reference", "Error" + share]
-        values = [v[:, subdivision.entries(part).ravel()] for v in values]
-        rows.append(
-            _Row(label if part.components == 1 else f"|{label}|", titles, part.nodes, values)
-        )
+        values = [subdivision.nodal_values(part, f).reshape(len(nodes.points), -1) for f in fields]
+        rows.append(_Row(label if values[0].shape[1] == 1 else f"|{label}|", titles, nodes, values))
     return rows
 
 
@@ -123,8 +124,10 @@ def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:
         strokes = _scalar(subdivision.evaluate(nodes, values, points))
         return np.pad(strokes, [(0, 0), (0, 1)], constant_values=np.nan).ravel()
 
-    x = line(mesh, mesh.points[:, [np.ptp(mesh.points, axis=0).argmax()]])
+    axis = np.ptp(mesh.points, axis=0).argmax()
     for row, panels in zip(rows, figure.subplots(len(rows), 3, squeeze=False), strict=True):
+        home = row.nodes.submesh or mesh
+        x = line(home, home.points[:, [axis]])
         panels[1].sharey(panels[0])
         panels[0].set_ylabel(row.label, size=13, **_TEXT)
         for axes, title, values, colour in zip(
@@ -137,8 +140,11 @@ def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:
 
 
 def _draw_maps(mesh: Nodes, rows: list[_Row]) -> Figure:
-    raster = Raster(mesh, round(1.5 * _PANEL * _DPI))
-    height, width = _PANEL * np.array(raster.shape) / max(raster.shape)
+    homes = subdivision.meshes_of(mesh, (row.nodes for row in rows))
+    frame, size = mesh if {*homes} - {mesh} else None, round(1.5 * _PANEL * _DPI)
+    rasters = {home: Raster(home, size, frame) for home in {mesh, *homes}}
+    whole = rasters[mesh]
+    height, width = _PANEL * np.array(whole.shape) / max(whole.shape)
     # In inches: the margin for the label, and the room for a panel and for a row.
     margin, across, down = 0.55, max(width, 2.0) + 0.25, height + 0.95
     figure = Figure((margin + 3 * across, len(rows) * down + 0.15))
@@ -146,7 +152,9 @@ def _draw_maps(mesh: Nodes, rows: list[_Row]) -> Figure:
     def place(*box: float) -> Axes:
         return figure.add_axes(tuple(np.divide(box, np.tile(figure.get_size_inches(), 2))))
 
-    for row, bottom in zip(rows, 0.72 + down * np.arange(len(rows))[::-1], strict=True):
+    bottoms = 0.72 + down * np.arange(len(rows))[::-1]
+    for row, home, bottom in zip(rows, homes, bottoms, strict=True):
+        raster, has_contours = rasters[home], row.nodes.degree > 0 and home.tdim > 1
         images = [_scalar(raster.image(row.nodes, values)) for values in row.values]
         images[2] = abs(images[2])
         shared, error = _colours(np.stack(images[:2])), _colours(images[2], "magma")
@@ -155,9 +163,10 @@ def _draw_maps(mesh: Nodes, rows: list[_Row]) -> Figure:
             lefts, row.titles, images, (shared, shared, error), strict=True
         ):
             axes = place(left, bottom, width, height)
-            _draw_map(
-                axes, image, raster.light, colours, colours is shared and row.nodes.degree > 0
-            )
+            if home is not mesh:
+                grey = (1 + whole.light) / 2.2
+                axes.imshow(grey, "gray", vmin=0, vmax=1, origin="lower", aspect="auto")
+            _draw_map(axes, image, raster.light, colours, has_contours and colours is shared)
             axes.set_title(title, size=11, **_TEXT)
         bar = across - 0.65
         _draw_bar(place(margin + 0.2, bottom - 0.2, across + bar, 0.09), shared, 7)
@@ -165,8 +174,8 @@ def _draw_maps(mesh: Nodes, rows: list[_Row]) -> Figure:
         x, y = np.array([margin / 2, bottom + height / 2]) / figure.get_size_inches()
         turn = 90 if len(row.label) > 3 else 0
         figure.text(x, y, row.label, size=14, rotation=turn, ha="center", va="center", **_TEXT)
-    if not np.isclose(raster.stretch, 1):
-        side, factor = ("Height", "Width")[raster.stretch < 1], raster.stretch
+    if not np.isclose(whole.stretch, 1):
+        side, factor = ("Height", "Width")[whole.stretch < 1], whole.stretch
         note = f"{side} stretched {max(factor, 1 / factor):.3g} times"
         figure.text(0.008, 0.04 / figure.get_figheight(), note, size=8, va="bottom", **_TEXT)
     return figure

@@ -1,8 +1,9 @@
-"""Reference cells: their subdivision, and Lagrange fields evaluated at points within them."""
+"""Fields as polynomials in each cell, and their values on subdivided cells."""
 
 import itertools
 import math
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -31,18 +32,48 @@ def named_parts(name: str, layout: Layout) -> list[tuple[str, Part]]:
     return [(name + re.findall(r"(?:\[\d+\])*$", part.name)[0], part) for part in layout.parts]
 
 
-def entries(part: Part) -> np.ndarray:
-    """Which of a part's components each entry of its values is, in the shape of those values."""
+def polynomial_nodes(part: Part) -> Nodes | None:
+    """Those whose values determine the part in each cell. A ``Constant`` has none."""
+    return part.element.polynomials if part.element else part.nodes
+
+
+def is_uniform(part: Part) -> bool:
+    """Whether one value holds throughout: that of a ``Constant`` or of the real element."""
+    return part.nodes is None and len(part.dofs) == 1
+
+
+def nodal_values(part: Part, field: np.ndarray) -> np.ndarray:
+    """From a field's ``(..., dofs)`` to ``(..., nodes, *shape)`` at its ``polynomial_nodes``."""
+    values = part.to_polynomials(field[..., part.dofs])
+    return values[..., _entries(part, values.shape[-1])]
+
+
+def _entries(part: Part, components: int) -> np.ndarray:
+    """Which of the components each entry of a part's values is, in the shape of those values."""
     shape = part.shape
     if shape is None:  # Files of version 1 do not say.
         gdim = part.nodes.points.shape[1] if part.nodes else 2
         squares = {9: (3, 3), gdim**2: (gdim, gdim)}
-        shape = squares.get(part.components, (part.components,))
-    if math.prod(shape) == part.components:
-        return np.arange(part.components).reshape(shape)
+        shape = squares.get(components, (components,))
+    if math.prod(shape) == components:
+        return np.arange(components).reshape(shape)
     # Of a symmetric tensor, Basix stores the lower triangle row by row.
     columns, rows = np.sort(np.indices(shape), axis=0)
     return rows * (rows + 1) // 2 + columns
+
+
+def meshes_of(mesh: Nodes, spaces: Iterable[Nodes | None]) -> list[Nodes]:
+    """The geometry that each space lies on. Equal submeshes become one object."""
+    found: list[Nodes] = []
+    for nodes in spaces:
+        own = (nodes and nodes.submesh) or mesh
+        same = (other for other in found if _is_same(other, own))
+        found.append(own if own is mesh else next(same, own))
+    return found
+
+
+def _is_same(a: Nodes, b: Nodes) -> bool:
+    return np.array_equal(a.cells, b.cells) and np.array_equal(a.points, b.points)
 
 
 def evaluate(
@@ -78,6 +109,11 @@ def subdivide(dimension: int, simplex: bool, divisions: int) -> tuple[np.ndarray
     return origins, axes
 
 
+def _jumps(nodes: Nodes) -> bool:
+    """Whether its cells share no nodes, or, as with Crouzeix–Raviart elements, no vertices."""
+    return nodes.cells.size == len(nodes.points) or bool(nodes.reference.any(axis=1).all())
+
+
 class Refinement:
     """The mesh, with enough points in each cell for its geometry and all of ``spaces``.
 
@@ -104,7 +140,7 @@ class Refinement:
         lattice, local = np.unique(placed, axis=0, return_inverse=True)
         self._reference, self._copies = lattice / steps, len(origins)
 
-        if any(nodes.degree and nodes.cells.size == len(nodes.points) for nodes in spaces):
+        if any(nodes.degree and _jumps(nodes) for nodes in spaces):
             self._kept = numbers = np.arange(len(mesh.cells) * len(lattice))
         else:
             weights = mesh.linear.basis(self._reference)
@@ -121,9 +157,10 @@ class Refinement:
         at_points = evaluate(nodes, values, self._reference)
         return at_points.reshape(-1, values.shape[1])[self._kept]
 
-    def at_cells(self, nodes: Nodes, values: np.ndarray) -> np.ndarray:
-        """The values of a piecewise constant field on the grid's cells."""
-        return values[nodes.cells[:, 0]].repeat(self._copies, axis=0)
+    def at_cells(self, nodes: Nodes, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """On the grid's cells, the weighted mean of the values in each of the mesh's."""
+        shares = weights[nodes.cells] / weights[nodes.cells].sum(axis=1, keepdims=True)
+        return np.einsum("cn,cnv->cv", shares, values[nodes.cells]).repeat(self._copies, axis=0)
 
     def _turn_right_way_out(self, shape: list[list[int]], order: int) -> None:
         """DOLFINx allows mirrored cells, whose volumes ParaView would count as negative."""

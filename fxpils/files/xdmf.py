@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree as ET
@@ -15,12 +14,19 @@ from fxpils.core.cells import Nodes
 from fxpils.core.spaces import Layout, Part
 from fxpils.errors import InputError
 from fxpils.files.container import new_hdf5
-from fxpils.files.subdivision import Refinement, entries, named_parts
+from fxpils.files.subdivision import (
+    Refinement,
+    meshes_of,
+    named_parts,
+    nodal_values,
+    polynomial_nodes,
+)
 from fxpils.paths import replacing_together
 
 SUFFIXES = (".xdmf", ".xmf")
 _MARK = "fxpils_xdmf"
 _Store = Callable[[np.ndarray], ET.Element]
+_Parts = dict[str, tuple[Part, np.ndarray]]
 
 
 def write_xdmf(
@@ -31,9 +37,10 @@ def write_xdmf(
 ) -> None:
     """Write ``NAME.xdmf``, with its numbers in ``NAME.xdmf.h5`` beside it.
 
-    Each part of a field is one attribute. Constants and piecewise constant fields are cell data.
-    Vectors are padded to three entries, and matrices, symmetric or not, to 3 × 3. What is larger
-    becomes the scalars ``name_0``, ``name_1``, ...
+    Each part of a field is one attribute. Constants and piecewise constant fields are cell data,
+    as are the means of a quadrature element. Vectors are padded to three entries, and matrices,
+    symmetric or not, to 3 × 3. What is larger becomes the scalars ``name_0``, ``name_1``, ...
+    Each submesh is a series of its own in the same file.
 
     Args:
         path: The XDMF file, which is replaced only once the new one is complete.
@@ -43,29 +50,22 @@ def write_xdmf(
     """
     path = Path(path)
     data_path = _data_path(path)
-    parts = _parts(mesh, fields)
+    parts = _parts(fields)
     times = _times(times, [len(values) for _, values in parts.values()])
-    grid = Refinement(mesh, [part.nodes for part, _ in parts.values() if part.nodes])
+    homes = meshes_of(mesh, (polynomial_nodes(part) for part, _ in parts.values()))
+    submeshes = dict.fromkeys(home for home in homes if home is not mesh)
+    # Of several series, meshio reads the last.
+    titles = {home: f"submesh {i}" for i, home in enumerate(submeshes)} | {mesh: "mesh"}
 
     root = ET.Element("Xdmf", Version="3.0")
-    series = ET.SubElement(
-        ET.SubElement(root, "Domain"), "Grid", GridType="Collection", CollectionType="Temporal"
-    )
+    domain = ET.SubElement(root, "Domain")
     with replacing_together(data_path, path) as (new_data, new_text):
         with new_hdf5(new_data) as data:
             data.attrs[_MARK] = True
             store = partial(_store, data, data_path.name)
-            lasting = _mesh(store, grid)
-            for frame, time in enumerate(times):
-                step = copy.copy(lasting)
-                ET.SubElement(step, "Time", Value=str(time))
-                for name, (part, values) in parts.items():
-                    if frame < len(values):
-                        attribute = _attribute(store, grid, name, part, values[frame])
-                        step.append(attribute)
-                        if len(values) == 1:
-                            lasting.append(attribute)
-                series.append(step)
+            for home, title in titles.items():
+                own = {n: parts[n] for n, at in zip(parts, homes, strict=True) if at is home}
+                domain.append(_series(store, title, home, own, times))
         ET.indent(root)
         ET.ElementTree(root).write(new_text, "utf-8", xml_declaration=True)
 
@@ -92,34 +92,31 @@ def _is_ours(path: Path) -> bool:
         return _MARK in file.attrs
 
 
-def _parts(
-    mesh: Nodes, fields: dict[str, tuple[Layout, np.ndarray]]
-) -> dict[str, tuple[Part, np.ndarray]]:
-    parts = {}
+def _parts(fields: dict[str, tuple[Layout, np.ndarray]]) -> _Parts:
+    parts, taken = {}, set()
     for field, (layout, values) in fields.items():
         values = np.asarray(values)
         if values.ndim != 2 or not len(values) or values.shape[1] != layout.size:
             raise InputError(
                 f"'{field}' has the shape {values.shape}. Give it as (frames, {layout.size})."
             )
-        for name, part in _writable_parts(field, layout):
-            if not name or not name.isprintable() or name in parts:
+        for name, part in named_parts(field, layout):
+            names = {label for label, _ in _writable(name, nodal_values(part, values[0]))}
+            if not name or not name.isprintable() or name in parts or names & taken:
                 raise InputError(f"The name {name!r} is empty, unprintable or taken. Rename it.")
-            if part.nodes and len(part.nodes.cells) != len(mesh.cells):
-                raise InputError(f"'{name}' lives on another mesh. Write it to a file of its own.")
-            parts[name] = part, values
+            parts[name], taken = (part, values), taken | names
     return parts
 
 
-def _writable_parts(field: str, layout: Layout) -> Iterator[tuple[str, Part]]:
-    """One of ParaView's readers scrambles XDMF's general matrices, so those are taken apart."""
-    for name, part in named_parts(field, layout):
-        index = entries(part)
-        if index.ndim <= 2 and max(index.shape, default=1) <= 3:
-            yield name, part
-        else:
-            for i, component in enumerate(index.flat):
-                yield f"{name}_{i}", replace(part, dofs=part.dofs[:, [component]], shape=())
+def _writable(name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """``(nodes, *shape)`` values as named ones of 1, 3 or 9 columns."""
+    shape, columns = values.shape[1:], values.reshape(len(values), -1)
+    if columns.shape[1] == 1:
+        yield name, columns
+    elif len(shape) <= 2 and max(shape) <= 3:
+        yield name, _pad(values).reshape(len(values), -1)
+    else:  # One of ParaView's readers scrambles XDMF's general matrices.
+        yield from ((f"{name}_{i}", column[:, None]) for i, column in enumerate(columns.T))
 
 
 def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
@@ -132,8 +129,30 @@ def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
     return times
 
 
-def _mesh(store: _Store, grid: Refinement) -> ET.Element:
-    element = ET.Element("Grid", Name="mesh", GridType="Uniform")
+def _series(store: _Store, title: str, mesh: Nodes, parts: _Parts, times: np.ndarray) -> ET.Element:
+    spaces = {n: nodes for n, (part, _) in parts.items() if (nodes := polynomial_nodes(part))}
+    for name, nodes in spaces.items():
+        if len(nodes.cells) != len(mesh.cells):
+            raise InputError(f"'{name}' lives on another mesh. Write it to a file of its own.")
+    grid = Refinement(mesh, list(spaces.values()))
+    series = ET.Element("Grid", Name=title, GridType="Collection", CollectionType="Temporal")
+    lasting = _mesh(store, title, grid)
+    for frame, time in enumerate(times):
+        step = copy.copy(lasting)
+        ET.SubElement(step, "Time", Value=str(time))
+        for name, (part, field) in parts.items():
+            if frame < len(field):
+                pieces = _writable(name, nodal_values(part, field[frame].astype(np.float64)))
+                attributes = [_attribute(store, grid, part, *piece) for piece in pieces]
+                step.extend(attributes)
+                if len(field) == 1:
+                    lasting.extend(attributes)
+        series.append(step)
+    return series
+
+
+def _mesh(store: _Store, title: str, grid: Refinement) -> ET.Element:
+    element = ET.Element("Grid", Name=title, GridType="Uniform")
     count, nodes = map(str, grid.cells.shape)
     ET.SubElement(
         element,
@@ -147,17 +166,15 @@ def _mesh(store: _Store, grid: Refinement) -> ET.Element:
 
 
 def _attribute(
-    store: _Store, grid: Refinement, name: str, part: Part, field: np.ndarray
+    store: _Store, grid: Refinement, part: Part, name: str, values: np.ndarray
 ) -> ET.Element:
-    values = field[part.dofs].astype(np.float64)
-    if part.nodes is None:
+    if (nodes := polynomial_nodes(part)) is None:
         center, values = "Cell", values.repeat(len(grid.cells), axis=0)
-    elif part.nodes.degree == 0:
-        center, values = "Cell", grid.at_cells(part.nodes, values)
+    elif nodes.degree == 0:
+        weights = np.ones(len(values)) if part.element else part.mass.diagonal()
+        center, values = "Cell", grid.at_cells(nodes, values, weights)
     else:
-        center, values = "Node", grid.at_points(part.nodes, values)
-    if part.components > 1:
-        values = _pad(values[:, entries(part)]).reshape(len(values), -1)
+        center, values = "Node", grid.at_points(nodes, values)
     kind = {1: "Scalar", 3: "Vector", 9: "Tensor"}[values.shape[1]]
     element = ET.Element("Attribute", Name=name, AttributeType=kind, Center=center)
     element.append(store(values))

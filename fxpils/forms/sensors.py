@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike
 
 from fxpils.core.cells import Nodes
 from fxpils.core.maps import LinearMap, SparseMap
-from fxpils.core.spaces import nodes_of
 from fxpils.errors import InputError
-from fxpils.forms.spaces import layout_of, mesh_nodes
+from fxpils.forms.spaces import block_space, evaluation, layout_of, leaves, mesh_nodes
 
 SLACK = 1e-6
 """How far outside the mesh a sensor may lie, as a fraction of the mesh's width."""
@@ -19,6 +18,8 @@ SLACK = 1e-6
 
 def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
     """The differentiable map from fields of ``function``'s space to their values at ``points``.
+
+    A quadrature element gives its value at the nearest of the cell's points.
 
     Args:
         function: An unknown, or an input that is a Function.
@@ -34,15 +35,14 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
     cells, reference = locate(domain, given)
 
     layout, rows = layout_of(function.name, function), []
-    for part in layout.parts:
-        nodes = nodes_of(part)
-        weights = nodes.basis(reference)
-        starts = np.arange(len(given) + 1) * weights.shape[1]
-        for dofs in part.dofs.T:
-            entries = (weights.ravel(), dofs[nodes.cells[cells]].ravel(), starts)
-            rows.append(sp.csr_array(entries, (len(given), layout.size)))
-    by_point = np.arange(len(rows) * len(given)).reshape(len(rows), -1).T.ravel()
-    return SparseMap(sp.vstack(rows, format="csr")[by_point])
+    for part, (_, space) in zip(layout.parts, leaves("", function.function_space), strict=True):
+        if space.ufl_element().is_real:
+            weights = sp.csr_array(np.ones((len(given), 1)))
+        else:
+            weights = evaluation(block_space(space), cells, reference)
+        rows.append(part.blocked(weights) @ sp.eye_array(layout.size).tocsr()[part.dofs.ravel()])
+    owners = np.concatenate([np.arange(len(given)).repeat(r.shape[0] // len(given)) for r in rows])
+    return SparseMap(sp.vstack(rows, format="csr")[np.argsort(owners, kind="stable")])
 
 
 def locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
