@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.forms import arguments
 from fxpils.forms.assembly import Assembler
+from fxpils.forms.auxiliary import auxiliary_maps
 from fxpils.forms.compiler import batched_functional, discretize
 from fxpils.forms.constraints import Boundary, Condition
 from fxpils.forms.features import boundary_features
@@ -117,7 +118,9 @@ class Problem(BaseProblem):
         assembler = Assembler(
             list(blocks.values()), unknowns, targets, preconditioning, entity_maps
         )
-        self.solver: ReferenceSolver = ReferenceSolver(assembler, self.signature, initial)
+        self.solver: ReferenceSolver = ReferenceSolver(
+            assembler, self.signature, initial, partial(auxiliary_maps, unknowns)
+        )
         self.newton = self.solver.newton
         self._screen = Screen(self.discrete, blocks, self._varying, self.solver, entity_maps)
         set_gauges(Probes(self.discrete, assembler, self.solver.first_iterates))

@@ -43,7 +43,7 @@ class LastLayer(Network):
 
     def forward(self, inputs: Fields) -> Fields:
         load = self.network(inputs)[self._name] * self._load
-        load = self.signature.constraints[self._name].zero(load)
+        load = self.signature.constraints[self._name].restrict(load)
         return {
             self._name: self._scaling.standardize(self._inverse(load) if self._inverse else load)
         }

@@ -1,9 +1,10 @@
-"""Dirichlet values and gauges, imposed exactly on a batch."""
+"""Affine constraints u = Cû + g and gauges, imposed exactly on a batch."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 from torch import Tensor
 
 from fxpils.core.maps import LinearMap, SparseMap, Table, TwoWayMap, as_columns
@@ -28,11 +29,11 @@ class Gauge:
 
 @dataclass(eq=False)
 class Constraint:
-    """What is prescribed for one unknown.
+    """u = Cû + g for one unknown, where C ignores the ``fixed`` dofs of û.
 
     Attributes:
-        fixed: The Dirichlet dofs.
-        values: Their values where no input gives them, zero on all other dofs.
+        fixed: The dofs that have Dirichlet values or follow others.
+        values: The Dirichlet values that no input gives, zero on all other dofs.
         sources: For each input that is Dirichlet data, the map from it to the unknown's dofs.
         gauge: The null space, if there is one.
         links: The map to those ``fixed`` dofs that follow others, as periodic and slip ones do.
@@ -46,29 +47,44 @@ class Constraint:
 
     @cached_property
     def free(self) -> np.ndarray:
-        """Which dofs have no Dirichlet value."""
+        """Which dofs are not fixed."""
         mask = np.ones(len(self.values.values), bool)
         mask[self.fixed] = False
         return mask
+
+    @cached_property
+    def prescribed(self) -> np.ndarray:
+        """Which dofs depend on no other."""
+        return ~self.free & (np.diff(self.links.matrix.indptr) == 0 if self.links else True)
+
+    @property
+    def basis(self) -> sp.csr_array:
+        """C, which is a projection."""
+        free = sp.diags_array(1.0 * self.free, format="csr")
+        return free + self.links.matrix @ free if self.links else free
 
     @cached_property
     def _given(self) -> tuple[Table, Table]:
         dofs = np.flatnonzero(~self.free)
         return Table(dofs), Table(self.values.values[dofs])
 
-    def zero(self, values: Tensor) -> Tensor:
-        """``values`` with zero on the Dirichlet dofs."""
-        return values.index_fill(1, self._given[0].like(values), 0)
+    def restrict(self, residual: Tensor) -> Tensor:
+        """Cᵀr."""
+        if self.links:
+            residual = residual + self.links(residual, transpose=True)
+        return residual.index_fill(1, self._given[0].like(residual), 0)
 
     def impose(self, values: Tensor, inputs: Fields) -> Tensor:
-        """``values`` with the Dirichlet dofs overwritten."""
+        """Cû + g."""
         if not len(self.fixed):
             return values
         dofs, given = (table.like(values) for table in self._given)
-        values = self.zero(values).index_add_(1, dofs, given.expand(values.shape[0], -1))
+        values = values.index_fill(1, dofs, 0).index_add_(
+            1, dofs, given.expand(values.shape[0], -1)
+        )
         for name, source in self.sources.items():
             values = values + source(inputs[name])
-        return values
+        return values + self.links(values) if self.links else values
 
 
 @dataclass(eq=False)

@@ -12,11 +12,15 @@ from fxpils.errors import InputError
 
 @dataclass(eq=False)
 class Lattice:
-    """``shape`` equally spaced points on each axis, from ``origin``, flattened in C order."""
+    """``shape`` equally spaced points on each axis, from ``origin``, flattened in C order.
+
+    Along the ``periodic`` axes, the first point follows the last.
+    """
 
     origin: np.ndarray
     spacing: np.ndarray
     shape: tuple[int, ...]
+    periodic: tuple[int, ...] = ()
 
     def points(self) -> np.ndarray:
         """Coordinates, ``(points, dimension)``."""
@@ -30,13 +34,12 @@ class Lattice:
         """
         count = len(points)
         columns, weights = np.zeros((count, 1), np.int64), np.ones((count, 1))
-        for position, size in zip(
-            ((points - self.origin) / self.spacing).T, self.shape, strict=True
-        ):
+        for axis, position in enumerate(((points - self.origin) / self.spacing).T):
             nearest = np.rint(position)
             t = position - nearest
             weight = np.stack([(0.5 - t) ** 2 / 2, 0.75 - t**2, (0.5 + t) ** 2 / 2], axis=1)
-            index = np.clip(nearest[:, None].astype(np.int64) + np.arange(-1, 2), 0, size - 1)
+            index, size = nearest[:, None].astype(np.int64) + np.arange(-1, 2), self.shape[axis]
+            index = index % size if axis in self.periodic else index.clip(0, size - 1)
             columns = (columns[:, :, None] * size + index[:, None]).reshape(count, -1)
             weights = (weights[:, :, None] * weight[:, None]).reshape(count, -1)
         starts = np.arange(count + 1) * columns.shape[1]
@@ -104,13 +107,18 @@ def moments(mesh: Nodes, nodes: Nodes, lattice: Lattice) -> sp.csr_array:
 
 def covering(mesh: Nodes, shape: tuple[int, ...]) -> Lattice:
     """The lattice of that shape whose splines just cover the mesh's bounding box."""
-    spacing = extents(mesh) / (np.array(shape) - 2)
-    return Lattice(mesh.points.min(axis=0) - spacing / 2, spacing, shape)
+    margins = np.where(np.isin(range(len(shape)), mesh.periodic), 0, 1)
+    spacing = extents(mesh) / (np.array(shape) - 2 * margins)
+    return Lattice(
+        mesh.points.min(axis=0) + (0.5 - margins) * spacing, spacing, shape, mesh.periodic
+    )
 
 
 def doubled(lattice: Lattice) -> Lattice:
     shape = tuple(2 * size for size in lattice.shape)
-    return Lattice(lattice.origin - lattice.spacing / 4, lattice.spacing / 2, shape)
+    return Lattice(
+        lattice.origin - lattice.spacing / 4, lattice.spacing / 2, shape, lattice.periodic
+    )
 
 
 def extents(mesh: Nodes) -> np.ndarray:

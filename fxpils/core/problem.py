@@ -215,10 +215,10 @@ class DiscreteProblem:
         return batches.select(inputs, slice(count))
 
     def residual(self, solution: Fields, inputs: Fields) -> Fields:
-        """The residual with Dirichlet values imposed first, and zero in their rows."""
+        """The residual with the constraints imposed first, and zero in the fixed rows."""
         fields = inputs | self.signature.impose(solution, inputs)
         constraints = self.signature.constraints
-        return {name: constraints[name].zero(form(fields)) for name, form in self.forms.items()}
+        return {name: constraints[name].restrict(form(fields)) for name, form in self.forms.items()}
 
     def stacked_residual(self, state: Tensor, inputs: Fields) -> Tensor:
         """The same with all unknowns side by side."""

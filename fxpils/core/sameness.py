@@ -22,6 +22,8 @@ def differences(old: Signature, new: Signature) -> Iterator[str]:
         return
     if old.feedback != new.feedback:
         yield f"the feedback is {new.feedback}, not {old.feedback}"
+    if old.mesh.periodic != new.mesh.periodic:
+        yield f"the periodic axes are {new.mesh.periodic}, not {old.mesh.periodic}"
     for name in old.unknowns:
         if not _is_same_dirichlet(name, old, new):
             yield f"'{name}' has other Dirichlet conditions"
@@ -96,8 +98,10 @@ def _dirichlet(name: str, signature: Signature) -> Iterator[tuple[np.ndarray, np
     given = [np.diff(source.matrix.indptr) for _, source in sorted(constraint.sources.items())]
     data = np.column_stack([constraint.values.values, *given])
     for part in signature.unknowns[name].parts:
+        linked = ~constraint.free[part.dofs].all(axis=1) & bool(constraint.links)
         for dofs in part.dofs.T:
-            fixed = ~constraint.free[dofs]
+            # Which component of a slip condition follows the others depends on the mesh.
+            fixed = constraint.prescribed[dofs] | linked
             points, values = nodes_of(part).points, data[dofs]
             if part.element:  # A dof's sign and size come from its cell.
                 points = part.averaging @ points

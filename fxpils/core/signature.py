@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import Tensor
 
@@ -89,10 +90,25 @@ class Signature:
     def input_size(self) -> int:
         return sum(layout.size for layout in self.inputs.values())
 
-    @property
+    @cached_property
     def free(self) -> np.ndarray:
-        """Which of the stacked dofs have no Dirichlet value."""
+        """Which of the stacked dofs are not fixed."""
         return np.concatenate([c.free for c in self.constraints.values()])
+
+    @cached_property
+    def basis(self) -> SparseMap | None:
+        """The constraints' C over the stacked dofs, unless it only keeps the ``free`` ones."""
+        if not any(c.links for c in self.constraints.values()):
+            return None
+        return SparseMap(sp.block_diag([c.basis for c in self.constraints.values()], "csr"))
+
+    def expand(self, change: np.ndarray) -> np.ndarray:
+        """C times a stacked vector."""
+        return self.basis.matrix @ change if self.basis else change * self.free
+
+    def restrict(self, residual: np.ndarray) -> np.ndarray:
+        """Cᵀ times one."""
+        return residual @ self.basis.matrix if self.basis else residual * self.free
 
     @cached_property
     def is_read(self) -> dict[str, np.ndarray]:
@@ -133,7 +149,7 @@ class Signature:
         return dict(zip(self.unknowns, stacked.split(sizes, dim=-1), strict=True))
 
     def impose(self, solution: Fields, inputs: Fields) -> Fields:
-        """``solution`` with its Dirichlet values."""
+        """``solution`` with its constraints."""
         return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
 
     def baseline(self, name: str, inputs: Fields) -> Tensor:
@@ -143,7 +159,7 @@ class Signature:
         imposed = constraint.impose(level, inputs)
         for part in self.unknowns[name].parts:
             for dofs in part.dofs.T if part.nodes else ():
-                if (given := imposed[:, dofs[~constraint.free[dofs]]]).numel():
+                if (given := imposed[:, dofs[constraint.prescribed[dofs]]]).numel():
                     low, high = given.aminmax(dim=1, keepdim=True)
                     level[:, dofs] = low.clamp(min=0) + high.clamp(max=0)
         return level

@@ -1,7 +1,9 @@
 """A Jacobian with what is known of its rows, and the structure that can be read from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,17 +19,49 @@ from fxpils.core.spaces import Part
 ONE_WAY = 1e-8
 
 
+class Auxiliary(NamedTuple):
+    """The maps into an H(curl) space, and on from there into an H(div) one, that multigrid needs.
+
+    They take nodal potentials to their gradient, and nodal vectors to their interpolant.
+    """
+
+    gradient: sp.csr_array
+    to_edges: sp.csr_array
+    curl: sp.csr_array | None = None
+    to_faces: sp.csr_array | None = None
+
+
 @dataclass(eq=False)
 class System:
-    """A Jacobian over the stacked unknowns, with zero rows and columns for the fixed dofs.
+    """A Jacobian CᵀJC over the stacked unknowns, so with zero rows and columns for fixed dofs.
 
     Attributes:
+        auxiliary: Finds those maps for the part of that name.
         surrogate: The user's preconditioning form, assembled, if there is one.
     """
 
     jacobian: sp.csr_array
     signature: Signature
+    auxiliary: Callable[[str], Auxiliary] | None = None
     surrogate: "System | None" = None
+
+    @classmethod
+    def restricted(
+        cls,
+        matrix: sp.csr_array,
+        signature: Signature,
+        auxiliary: Callable[[str], Auxiliary] | None = None,
+    ) -> "System":
+        """That of a matrix J, which it may overwrite. Equal patterns of J give equal patterns."""
+        if not signature.basis:
+            free = signature.free
+            matrix.data *= np.repeat(free, np.diff(matrix.indptr)) & free[matrix.indices]
+            return cls(matrix, signature, auxiliary)
+        # SciPy drops zeros, so an imaginary part that is never zero holds their places.
+        basis, pattern = signature.basis.matrix, magnitudes(matrix)
+        pattern.data[:] = 1
+        total = basis.T @ matrix @ basis + 1j * (abs(basis).T @ pattern @ abs(basis))
+        return cls(sp.csr_array(total).real.copy(), signature, auxiliary)
 
     @cached_property
     def parts(self) -> list[Part]:
@@ -56,6 +90,12 @@ class System:
         modes = [c.gauge.modes.matrix if c.gauge else none for c, none in pairs]
         means = [c.gauge.means.matrix if c.gauge else none.T for c, none in pairs]
         return Gauge(SparseMap(sp.block_diag(modes)), SparseMap(sp.block_diag(means)))
+
+    @cached_property
+    def null_modes(self) -> sp.csc_array:
+        """The Jacobian's own null vectors among the free dofs, one a column."""
+        modes = self.gauge.modes.matrix if self.gauge else sp.csr_array((len(self.free), 0))
+        return sp.csc_array(sp.diags_array(1.0 * self.free) @ modes)
 
     @cached_property
     def stiffness(self) -> np.ndarray:
@@ -146,8 +186,9 @@ class System:
         return factors if self.is_symmetric(factors) else None
 
     def admissible(self, x: Tensor) -> Tensor:
-        """Errors in the unknowns, without their Dirichlet dofs and undetermined constants."""
-        x = x * torch.from_numpy(self.free)
+        """Errors in the unknowns, as the constraints allow them, less undetermined constants."""
+        basis = self.signature.basis
+        x = basis(x) if basis else x * torch.from_numpy(self.free)
         return self.gauge.remove(x) if self.gauge else x
 
     def regular(self, pin: bool) -> sp.csr_array:
@@ -158,12 +199,11 @@ class System:
                 solver; a tiny shift of the diagonal keeps multigrid's coarse grids accurate.
         """
         added = np.where(self.free, 0.0, 1.0)
-        if self.gauge:
-            modes = self.gauge.modes.matrix.tocsc()
-            if pin:
-                added[modes.indices[modes.indptr[:-1]]] = 1.0
-            else:
-                added[modes.indices] = 1e-10
+        modes = self.null_modes
+        if pin:
+            added[modes.indices[modes.indptr[:-1]]] = 1.0
+        else:
+            added[modes.indices] = 1e-10
         diagonal = self.jacobian.diagonal()
         for part in self.parts:
             added[part.dofs] *= np.sign(diagonal[part.dofs].sum()) or 1.0

@@ -1,6 +1,7 @@
-"""DOLFINx's Dirichlet conditions as plain constraints."""
+"""Dirichlet, periodic and slip conditions as plain constraints."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,41 +12,59 @@ from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import union
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
+from fxpils.forms.conditions import Relation, eliminate
 from fxpils.forms.fixed import describe
 
-Condition = fem.DirichletBC
+Condition: TypeAlias = fem.DirichletBC | Relation
 
 
 class Boundary:
-    """Dirichlet conditions sorted by unknown. Where two overlap, the later one holds."""
+    """Conditions sorted by unknown. Of two Dirichlet conditions that overlap, the later one holds.
+
+    Attributes:
+        periodic: The axes along which the problem repeats.
+    """
 
     def __init__(
         self,
-        bcs: Sequence[fem.DirichletBC],
+        bcs: Sequence[Condition],
         unknowns: dict[str, fem.Function],
         inputs: dict[str, Coefficient],
     ) -> None:
-        self.periodic: tuple[int, ...] = ()
         self._unknowns, self._inputs = unknowns, inputs
         self._bcs: dict[str, list[fem.DirichletBC]] = {name: [] for name in unknowns}
+        self._relations: dict[str, list[Relation]] = {name: [] for name in unknowns}
         for index, bc in enumerate(bcs):
-            if not isinstance(bc, fem.DirichletBC):
-                raise InputError(f"bcs[{index}] is a {type(bc).__name__}; use fem.dirichletbc.")
-            if not len(bc.dof_indices()[0]):
+            if not isinstance(bc, Condition):
+                raise InputError(
+                    f"bcs[{index}] is a {type(bc).__name__}; use fem.dirichletbc, fx.periodic or "
+                    "fx.slip."
+                )
+            if not (is_relation := isinstance(bc, Relation)) and not len(bc.dof_indices()[0]):
                 raise InputError(
                     f"bcs[{index}] constrains no dofs. Check the group or the marker function "
                     "that locates them."
                 )
-            owners = [name for name, u in unknowns.items() if _holds(u.function_space, bc)]
+            space = bc.function_space._cpp_object if is_relation else bc.function_space
+            owners = [
+                n for n, u in unknowns.items() if u.function_space._cpp_object.contains(space)
+            ]
             if not owners:
                 raise InputError(
-                    f"bcs[{index}] is not on the function space of any unknown. Pass the "
-                    "unknown's own space, or its V.sub(i), to fem.dirichletbc."
+                    f"bcs[{index}] is not on the function space of any unknown. Make it with the "
+                    "unknown's own space, or its V.sub(i)."
                 )
             for name in owners:
-                self._bcs[name].append(bc)
+                (self._relations if is_relation else self._bcs)[name].append(bc)
         data = [target._cpp_object for target in inputs.values()]
-        self._fixed = {i: bc for i, bc in enumerate(bcs) if not any(bc.g is d for d in data)}
+        self._fixed = {
+            index: bc
+            for index, bc in enumerate(bcs)
+            if isinstance(bc, fem.DirichletBC) and not any(bc.g is d for d in data)
+        }
+        self.periodic = tuple(
+            sorted({a for bc in bcs if isinstance(bc, Relation) for a in bc.axes})
+        )
 
     def fixed_values(self) -> dict[str, np.ndarray]:
         """Live views of the Dirichlet data that is not an input."""
@@ -57,7 +76,7 @@ class Boundary:
     def held_fixed(self) -> list[str]:
         """A description of each condition whose data is neither an input nor all zero."""
         labels = []
-        imposed = np.zeros(max(u.x.array.size for u in self._unknowns.values()))
+        imposed = np.zeros_like(max((u.x.array for u in self._unknowns.values()), key=len))
         for index, bc in self._fixed.items():
             bc.set(imposed)
             values = imposed[bc.dof_indices()[0]] if hasattr(bc.g, "x") else np.ravel(bc.g.value)
@@ -85,20 +104,21 @@ class Boundary:
             # A condition only copies values, so numbering them shows which goes where.
             data = values_of(target)
             data[:] = np.arange(1, data.size + 1)
-            numbers = (self._set(unknown) - values).astype(np.int64)
+            numbers = (self._set(unknown) - values).real.astype(np.int64)
             data[:] = 0
             if (rows := np.flatnonzero(numbers)).size:
                 entries = (np.ones(len(rows)), (rows, numbers[rows] - 1))
                 sources[name] = SparseMap(sp.csr_array(entries, (len(values), data.size)))
-        fixed = union(dofs)
-        return Constraint(fixed, Table(values), sources)
+        if not (relations := self._relations[unknown]):
+            return Constraint(union(dofs), Table(values), sources)
+        # Periodic ones go first, so that a wall across their seam is held once.
+        ordered = sorted(relations, key=lambda relation: not relation.axes)
+        prescribed = np.isin(np.arange(len(values)), union(dofs))
+        followers, links = eliminate((e for r in ordered for e in r.equations), prescribed)
+        return Constraint(union([*dofs, followers]), Table(values), sources, None, SparseMap(links))
 
     def _set(self, unknown: str) -> np.ndarray:
         values = np.zeros_like(self._unknowns[unknown].x.array)
         for bc in self._bcs[unknown]:
             bc.set(values)
         return values
-
-
-def _holds(space: fem.FunctionSpace, bc: fem.DirichletBC) -> bool:
-    return space._cpp_object.contains(bc.function_space)

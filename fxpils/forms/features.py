@@ -12,8 +12,10 @@ from dolfinx import fem, mesh
 
 from fxpils.core.cells import Nodes, interpolation
 from fxpils.core.constraints import Constraint
+from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.forms.assembly import assemble_matrix
+from fxpils.forms.conditions import eliminate, periodic
 from fxpils.forms.spaces import layout_of
 from fxpils.solvers.petsc import PetscSolver
 
@@ -40,19 +42,24 @@ def boundary_features(
 
     wall = np.zeros(len(own.dofs), bool)
     for part, name in parts.items():
-        fixed = np.isin(part.dofs, constraints[name].fixed).any(axis=1)
+        fixed = constraints[name].prescribed[part.dofs].any(axis=1)
         if fixed.any() and not nodes_of(part).submesh:
             wall |= _wall(geometry, nodes_of(part), part.averaging.T @ fixed > 0, nodes)
+
+    basis = sp.eye_array(len(wall), format="csr")
+    if geometry.periodic:
+        followers, links = eliminate(periodic(space, geometry.periodic).equations, 0 * wall)
+        basis = Constraint(followers, Table(0.0 * wall), {}, None, SparseMap(links)).basis
+        wall = basis @ (wall @ abs(basis) > 0) > 0.5
 
     columns = []
     points = nodes.points - nodes.points.mean(axis=0)
     side = own.mass.sum() ** (1 / nodes.tdim)
     for length in side * np.array(LENGTHS):
         matrix = own.mass + length**2 * stiffness
-        inner = sp.diags_array(1.0 * ~wall)
-        walled = inner @ matrix @ inner + sp.diags_array(wall * matrix.diagonal())
-        closeness = wall - _solve(walled, inner @ matrix @ wall[:, None], nodes).T
-        inward = -length * _solve(matrix, stiffness @ points, nodes).T
+        inner = basis @ sp.diags_array(1.0 * ~wall)
+        closeness = wall - _solve(matrix, matrix @ wall[:, None], inner, nodes).T
+        inward = -length * _solve(matrix, stiffness @ points, basis, nodes).T
         columns += [closeness, inward]
     features = np.concatenate(columns).T
     return {
@@ -71,9 +78,12 @@ def _wall(mesh: Nodes, own: Nodes, fixed: np.ndarray, nodes: Nodes) -> np.ndarra
     return wall
 
 
-def _solve(matrix: sp.sparray, right: np.ndarray, nodes: Nodes) -> np.ndarray:
+def _solve(matrix: sp.sparray, right: np.ndarray, basis: sp.sparray, nodes: Nodes) -> np.ndarray:
+    """The solution within the range of ``basis``, whose other columns are zero."""
+    unused = matrix.diagonal() * (abs(basis).sum(axis=0) == 0)
+    matrix, right = basis.T @ matrix @ basis + sp.diags_array(unused), basis.T @ right
     # In 3D multigrid's set-up costs more than the few iterations that it saves.
     options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc" if nodes.tdim == 3 else "hypre"}
     # PETSc's test for a zero pivot is absolute. A power of two changes no digit.
     unit = np.exp2(np.log2(matrix.diagonal().mean()).round())
-    return PetscSolver(sp.csr_array(matrix / unit), options).solve(right.T / unit).T
+    return basis @ PetscSolver(sp.csr_array(matrix / unit), options).solve(right.T / unit).T

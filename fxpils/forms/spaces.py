@@ -36,7 +36,7 @@ def layout_of(name: str, coefficient: Coefficient, domain: mesh.Mesh | None = No
     space = coefficient.function_space
     is_whole = domain is None or space.mesh.ufl_domain() == domain.ufl_domain()
     submesh = None if is_whole else mesh_nodes(space.mesh)
-    return Layout([_part(label, leaf, submesh) for label, leaf in leaves(name, space)])
+    return Layout([part_of(label, leaf, submesh) for label, leaf in leaves(name, space)])
 
 
 def leaves(name: str, space: fem.FunctionSpace) -> Iterator[tuple[str, fem.FunctionSpace]]:
@@ -80,7 +80,8 @@ def evaluation(space: fem.FunctionSpace, cells: np.ndarray, reference: np.ndarra
     return _rows(values.swapaxes(1, 2), dofs[:, None], space.dofmap.index_map.size_local)
 
 
-def _part(name: str, space: fem.FunctionSpace, submesh: Nodes | None) -> Part:
+def part_of(name: str, space: fem.FunctionSpace, submesh: Nodes | None = None) -> Part:
+    """That of one of the ``leaves``."""
     blocks, size = block_space(space), space.dofmap.bs
     cells = blocks.dofmap.list
     cell_dofs = (space.dofmap.list[:, :, None] * size + np.arange(size)).reshape(*cells.shape, -1)

@@ -30,6 +30,9 @@ from fxpils.inputs.distribution import (
 MAX_LATTICE_POINTS = 2**22
 
 MAX_MODES = 2**18
+# In units of the length: the spacings of the lattice and of the noise, and the blur's reach.
+# Together they hold the variance to a few tenths of a percent.
+SPACING, NOISE_SPACING, REACH = 0.4, 0.7, 2.5
 
 
 @dataclass(eq=False)
@@ -73,37 +76,45 @@ class GaussianSampler(Sampler):
 
 
 def gaussian_factors(
-    low: np.ndarray, high: np.ndarray, length: np.ndarray
+    low: np.ndarray, high: np.ndarray, length: np.ndarray, periodic: tuple[int, ...] = ()
 ) -> tuple[Lattice, list[sp.csr_array]]:
     """A lattice around a box, and for each axis the blur that takes white noise to it.
 
-    The splines of the blurred noise have the covariance ``exp(-|r / length|² / 2)``.
+    The splines of the blurred noise have the covariance ``exp(-|r / length|² / 2)``. Along
+    the ``periodic`` axes it is summed over the box's images, and scaled back to a variance of one.
     """
-    # In units of the length: the spacings of the lattice and of the noise, and the blur's reach.
-    # Together they hold the variance to a few tenths of a percent.
-    spacing, noise_spacing, reach = 0.4, 0.7, 2.5
-    # The splines blur too, with a variance of a quarter of the squared spacing.
-    variance = 0.5 - spacing**2 / 4
     # The odd margin keeps round sizes off the steps of ceil, where round-off would pick the count.
     extent = (high - low) / length + 0.0137
-    sizes = np.ceil(extent / spacing) + 2
+    sizes = np.ceil(extent / SPACING) + 2
     if sizes.prod() > MAX_LATTICE_POINTS:
         raise InputError(
             f"length={length} in a domain of size {high - low} needs a lattice of "
             f"{sizes.prod():.3g} points; the limit is {MAX_LATTICE_POINTS}. Check that the length "
             "is in the mesh's units, or use a longer one."
         )
+    spacings, factors = SPACING * length, []
+    for axis, size in enumerate(sizes.astype(int)):
+        if axis not in periodic:
+            factors.append(_blur(size, SPACING, NOISE_SPACING))
+            continue
+        period = max((high - low)[axis] / length[axis], 0.1)  # In a shorter one it is constant.
+        noises, spacings[axis] = math.ceil(extent[axis] / NOISE_SPACING), (high - low)[axis] / size
+        images = np.exp(-np.square(period * np.arange(-50, 51)) / 2).sum()
+        factors.append(_blur(size, period / size, period / noises, noises) / math.sqrt(images))
+    origin = (low + high) / 2 - (sizes - 1) / 2 * spacings
+    return Lattice(origin, spacings, tuple(map(int, sizes)), periodic), factors
+
+
+def _blur(size: int, spacing: float, noise_spacing: float, wrap: int = 0) -> sp.csr_array:
+    """From white noise to ``size`` points. With ``wrap``, the noise repeats after so many."""
+    variance = 0.5 - spacing**2 / 4  # The splines blur too, by a quarter of the squared spacing.
     height = math.sqrt(noise_spacing / (math.sqrt(2 * math.pi) * variance))
-    band = np.arange(-math.ceil(reach / noise_spacing), math.ceil(reach / noise_spacing) + 1)
-    factors = []
-    for size in sizes.astype(int):
-        position = np.arange(size)[:, None] * spacing
-        sources = np.rint(position / noise_spacing).astype(int) + band
-        weights = height * np.exp(-((position - sources * noise_spacing) ** 2) / (2 * variance))
-        starts = np.arange(size + 1) * len(band)
-        factors.append(sp.csr_array((weights.ravel(), sources.ravel() - band[0], starts)))
-    origin = (low + high) / 2 - (sizes - 1) / 2 * spacing * length
-    return Lattice(origin, spacing * length, tuple(map(int, sizes))), factors
+    band = np.arange(-math.ceil(REACH / noise_spacing), math.ceil(REACH / noise_spacing) + 1)
+    position = np.arange(size)[:, None] * spacing
+    sources = np.rint(position / noise_spacing).astype(int) + band
+    weights = height * np.exp(-((position - sources * noise_spacing) ** 2) / (2 * variance))
+    columns = sources % wrap if wrap else sources - band[0]
+    return sp.csr_array((weights.ravel(), columns.ravel(), np.arange(size + 1) * len(band)))
 
 
 @dataclass(eq=False)
@@ -178,7 +189,8 @@ class GaussianField(FieldDistribution):
                 f"length={lengths} is under a tenth of the typical cell's size, {cell_size}, so "
                 "the field would be noise. Check that it is in the mesh's units, or refine."
             )
-        self._lattice, self._factors = gaussian_factors(*self._box, lengths)
+        gaussian_factors(*self._box, lengths)  # It refuses too fine a lattice.
+        self._lengths = lengths
         self._offset, self._scale = self._profile(mean, "mean"), self._spread(std, "std")
 
     def _spread(self, values: ArrayLike, name: str) -> np.ndarray:
@@ -188,15 +200,16 @@ class GaussianField(FieldDistribution):
         return spread[None]
 
     def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
+        lattice, factors = gaussian_factors(*self._box, self._lengths, periodic)
         splines: list[sp.csr_array] = []
         for part in layout.view.parts:
-            splines += [self._lattice.spline(nodes_of(part).points)] * part.components
+            splines += [lattice.spline(nodes_of(part).points)] * part.components
         dofs = np.concatenate([part.dofs.T.ravel() for part in layout.view.parts])
         to_dofs = SparseMap(sp.block_diag(splines, format="csr")[np.argsort(dofs)])
         offset, scale = at_nodes(self._offset, layout), at_nodes(self._scale, layout)
         return interpolated(
             GaussianSampler(
-                self._factors, len(splines), to_dofs, offset, scale, self._uniform, self._log
+                factors, len(splines), to_dofs, offset, scale, self._uniform, self._log
             ),
             layout,
         )

@@ -148,7 +148,9 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         points = nodes_of(part).points
-        angles = np.pi * np.kron(in_unit_box(signature.mesh, points), harmonics).astype(np.float32)
+        unit = in_unit_box(signature.mesh, points)
+        unit[:, list(lattice.periodic)] *= 2  # Whole waves.
+        angles = np.pi * np.kron(unit, harmonics).astype(np.float32)
         features = np.hstack([2 * signature.features[part.name], np.sin(angles), np.cos(angles)])
         self.spline = SparseMap(lattice.spline(points))
         local = [

@@ -101,7 +101,7 @@ class LatticeNet(Network):
             if count := readings.constants:
                 layers = (nn.Linear(count, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
                 self.context = nn.Sequential(*layers)
-            self.unet = UNet(shape, width, depth, self.context is not None, fixed)
+            self.unet = UNet(lattice, width, depth, self.context is not None, fixed)
             self.decoders = nn.ModuleList(
                 Decoder(self.signature, part, lattice, width, rank, fixed.harmonics)
                 for part in parts

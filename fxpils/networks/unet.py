@@ -1,11 +1,14 @@
 """A U-Net of gated convolutions, on channels-last values in one to three dimensions."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from fxpils.core.lattice import Lattice
 
 _CONVOLUTIONS: dict[int, Any] = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TRANSPOSED: dict[int, Any] = {
@@ -57,10 +60,10 @@ class GatedBlock(nn.Module):
     the block is linear, as many problems are in their sources.
     """
 
-    def __init__(
-        self, shape: tuple[int, ...], width: int, conditioned: bool, details: Details
-    ) -> None:
+    def __init__(self, lattice: Lattice, width: int, conditioned: bool, details: Details) -> None:
         super().__init__()
+        shape, self._periodic = lattice.shape, lattice.periodic
+        self._padding = [int(axis not in lattice.periodic) for axis in range(len(shape))]
         self._gain, self._bounds = details.position_gain, details.gate_bounds
         self.stencil = _weight(width, *[3] * len(shape), width, gain=0.3)
         self.gate = _weight(width, *[1] * len(shape), width, gain=0.5)
@@ -74,7 +77,11 @@ class GatedBlock(nn.Module):
             position = position + functional.linear(context, self.shift)
         # Gates that grew with the state without bound would let a stack of blocks explode.
         gate = functional.hardtanh(_convolve(x, self.gate) + position, *self._bounds)
-        change = _convolve(x * functional.silu(gate), self.stencil, padding=1)
+        gated = x * functional.silu(gate)
+        for axis in self._periodic:
+            first, last = (gated.narrow(1 + axis, end, 1) for end in (0, -1))
+            gated = torch.cat([last, gated, first], dim=1 + axis)
+        change = _convolve(gated, self.stencil, padding=self._padding)
         if context is not None:  # A constant can then choose among derivatives, as a velocity does.
             return torch.addcmul(x, change, 1 + functional.linear(context, self.strength))
         return x + change
@@ -88,7 +95,7 @@ class UNet(nn.Module):
 
     def __init__(
         self,
-        shape: tuple[int, ...],
+        lattice: Lattice,
         width: int,
         depth: int,
         conditioned: bool,
@@ -100,13 +107,15 @@ class UNet(nn.Module):
         def blocks(wanted: bool) -> nn.ModuleList:
             count = depth if wanted else 0
             return nn.ModuleList(
-                GatedBlock(shape, width, conditioned, details) for _ in range(count)
+                GatedBlock(lattice, width, conditioned, details) for _ in range(count)
             )
 
+        shape = lattice.shape
         self.stride = [2 if size > details.coarsest else 1 for size in shape]
         coarse = tuple(size // step for size, step in zip(shape, self.stride, strict=True))
+        coarser = replace(lattice, shape=coarse, spacing=lattice.spacing * self.stride)
         self.coarse = (
-            UNet(coarse, width, depth, conditioned, details, False) if coarse != shape else None
+            None if coarse == shape else UNet(coarser, width, depth, conditioned, details, False)
         )
         self.before, self.after = blocks(bool(self.coarse) and not finest), blocks(True)
         if self.coarse:

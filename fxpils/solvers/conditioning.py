@@ -18,9 +18,10 @@ def condition_number(system: System, inverse: LinearMap | None, norm: LinearMap 
     """That of the loss's Hessian JᵀPᵀBPJ in the free nodal values, without the null space."""
     jacobian, free = SparseMap(system.jacobian), torch.from_numpy(system.free)
 
+    modes = SparseMap(system.null_modes)
+
     def project(x: Tensor) -> Tensor:
         if system.gauge:
-            modes = system.gauge.modes
             x = x - modes(modes(x, transpose=True) / torch.from_numpy(modes.matrix.sum(axis=0)))
         return x * free
 
@@ -30,7 +31,7 @@ def condition_number(system: System, inverse: LinearMap | None, norm: LinearMap 
         return project(inverse(r, transpose=True) if inverse else r)
 
     def extremes(apply: Map, steps: int) -> np.ndarray:
-        rank = int(free.sum()) - (system.gauge.modes.matrix.shape[1] if system.gauge else 0)
+        rank = int(free.sum()) - modes.matrix.shape[1]
         return np.abs(arnoldi(apply, probes(1, len(free)), min(steps, rank), project))
 
     def hessian(x: Tensor) -> Tensor:

@@ -78,13 +78,11 @@ class Inverse(ABC):
         """The error that causes ``residual``; an inaccuracy of ``negligible`` sizes is allowed."""
 
     def _project_onto_range(self, residual: np.ndarray) -> np.ndarray:
-        residual = residual * self.system.free
+        restrict = self.system.signature.restrict
+        residual = restrict(residual)
         if self.gauge:
-            residual -= self.gauge.means.matrix.T @ (self.gauge.modes.matrix.T @ residual)
+            residual -= restrict(self.gauge.means.matrix.T @ (self.gauge.modes.matrix.T @ residual))
         return residual
-
-    def _gauged(self, step: np.ndarray) -> np.ndarray:
-        return self.gauge.remove(torch.from_numpy(step)[None])[0].numpy() if self.gauge else step
 
 
 class Factorisation(Inverse):
@@ -179,7 +177,8 @@ class Factorisation(Inverse):
     def correction(
         self, residual: np.ndarray, transpose: bool = False, *, negligible: Sizes = 0.0
     ) -> np.ndarray:
-        return self._gauged(self._solve(self._project_onto_range(residual), transpose))
+        step = self._solve(self._project_onto_range(residual), transpose)
+        return self.system.admissible(torch.from_numpy(step)[None])[0].numpy()
 
 
 class IndividualMetric(Metric):

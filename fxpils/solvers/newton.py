@@ -1,6 +1,6 @@
 """Reference solves: a damped Newton method on DOLFINx's assembly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,13 +31,6 @@ SMALLEST_LOAD_STEP = 1e-3
 LARGEST_IMBALANCE = 1e-3
 
 Load = np.ndarray | float
-
-
-def restricted(matrix: sp.csr_array, signature: Signature) -> System:
-    """The system of ``matrix``, whose Dirichlet rows and columns are zeroed in place."""
-    system = System(matrix, signature)
-    matrix.data *= np.repeat(system.free, np.diff(matrix.indptr)) & system.free[matrix.indices]
-    return system
 
 
 class _Secants:
@@ -107,11 +100,13 @@ class Newton:
     refusal of a singular one depends on the samples before it.
 
     Attributes:
+        restricted: Applies the constraints to a Jacobian.
         iterations: The Jacobians inverted so far.
     """
 
     assembler: Assembly
     signature: Signature
+    restricted: Callable[[sp.csr_array], System]
     iterations: int = 0
     _inverse: Inverse | None = None
     _inverted_at: list[np.ndarray] = field(default_factory=list)
@@ -186,7 +181,7 @@ class Newton:
         """The minimum of the energy that lies downhill from the start."""
 
         def linearize(state: np.ndarray) -> System:
-            return restricted(self.assembler.jacobian(state), self.signature)
+            return self.restricted(self.assembler.jacobian(state))
 
         start = linearize(imposed)
         if not can_factorise(self.signature) or start.row_factors is None or multipliers(start):
@@ -236,7 +231,7 @@ class Newton:
             if converged:
                 return state, inverse.system
             system = inverse.system
-            sizes = np.append(system.norms(step), system.norms(residual * system.free))
+            sizes = np.append(system.norms(step), system.norms(self.signature.restrict(residual)))
             if (fallen := (sizes > 0) & (sizes < PROGRESS * lows)).any():
                 lows, last_progress = np.where(fallen, sizes, lows), count
         raise SolveError(f"Newton's method did not converge in {count} iterations")
@@ -262,7 +257,8 @@ class Newton:
             start = state.copy()
             for part in parts:
                 direction = np.zeros(len(state))
-                direction[part.dofs] = (shape * self.signature.free)[part.dofs] * part.units
+                direction[part.dofs] = shape[part.dofs] * part.units
+                direction = self.signature.expand(direction)
                 start += self._amplitude(state, direction) * direction
             yield start
 
@@ -303,13 +299,14 @@ class Newton:
                     raise SolveError("the load steps stalled")
             done, step = done + step, 2 * step
             if done == 1:  # The steps are binary fractions, so their sum is exact.
-                return np.where(system.free, state, imposed), system
+                fixed = imposed + self.signature.expand(state - imposed)
+                return np.where(system.free, state, fixed), system
 
     def _invert(self, state: np.ndarray) -> Inverse:
         arguments = self.assembler.jacobian_arguments(state)
         inverse, self._inverse = self._inverse, None  # One that fails is not used again.
         if not (inverse and all(map(np.array_equal, arguments, self._inverted_at))):
-            system = restricted(self.assembler.jacobian(state), self.signature)
+            system = self.restricted(self.assembler.jacobian(state))
             if inverse:
                 inverse.update(system)
             else:
@@ -372,7 +369,8 @@ class Newton:
         if not system.gauge:
             return
         # Compare each mode's net residual with the terms that should have cancelled in it.
-        residual, interior = self.assembler.residual(state), system.jacobian @ state
+        residual = self.signature.restrict(self.assembler.residual(state))
+        interior = system.jacobian @ state
         modes = system.gauge.modes.matrix.T
         noise = entry_rounding(self.signature.mesh) * (magnitudes(system.jacobian) @ np.abs(state))
         allowed = LARGEST_IMBALANCE * np.abs(residual - interior) + noise

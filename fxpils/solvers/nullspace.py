@@ -94,8 +94,9 @@ class Probes:
 
     def _cancels(self, jacobian: sp.csr_array, mode: np.ndarray) -> bool:
         """Each row has to cancel to rounding, so that the weakest reaction term still counts."""
-        free = self.signature.free
-        sums, sizes = free * (jacobian @ mode), free * (abs(jacobian) @ mode)
+        signature, sizes = self.signature, abs(jacobian) @ mode
+        sums = signature.restrict(jacobian @ mode)
+        sizes = sizes @ abs(signature.basis.matrix) if signature.basis else sizes * signature.free
         # Errors of the geometry drop out of this sum, and a reaction adds up in it.
         if abs(mode @ sums) > CELL_ROUNDING * (mode @ sizes):
             return False
@@ -116,7 +117,7 @@ def set_gauges(probes: Probes) -> None:
     signature = probes.signature
     for name, layout in signature.unknowns.items():
         constraint, vanishes = signature.constraints[name], partial(probes.leave_undetermined, name)
-        constraint.gauge = _gauge(layout, constraint.fixed, signature.mesh, vanishes)
+        constraint.gauge = _gauge(layout, constraint.basis, signature.mesh, vanishes)
 
 
 def remoteness(mesh: Nodes) -> float:
@@ -139,13 +140,13 @@ def _cell_pieces(mesh: Nodes) -> np.ndarray:
 
 
 def _gauge(
-    layout: Layout, fixed: np.ndarray, mesh: Nodes, vanishes: Callable[[np.ndarray], bool]
+    layout: Layout, basis: sp.csr_array, mesh: Nodes, vanishes: Callable[[np.ndarray], bool]
 ) -> Gauge | None:
-    """The gauge of one unknown, from its Dirichlet dofs."""
+    """The gauge of one unknown, given its constraint's C."""
     modes, means = [], []
     for part in layout.parts:
         for mode in _constants(part, mesh, layout.size):
-            if not mode[fixed].any() and vanishes(mode):
+            if np.allclose(basis @ mode, mode, atol=1e-7) and vanishes(mode):
                 weights = np.zeros(layout.size)
                 weights[part.dofs] = part.mass @ mode[part.dofs]
                 modes.append(sp.csr_array(mode[None]))

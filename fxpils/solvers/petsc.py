@@ -12,6 +12,7 @@ from petsc4py import PETSc
 from torch import Tensor
 
 from fxpils.core.maps import Chain, LinearMap, SparseMap, Table, TwoWayMap, through_numpy
+from fxpils.core.system import Auxiliary
 from fxpils.errors import InputError
 from fxpils.solvers.cycles import Cycle, Direct, Level
 from fxpils.solvers.spectrum import Inspector
@@ -54,6 +55,7 @@ class PetscSolver:
         block_size: The number of components at each node.
         near_nullspace: ``(modes, dofs)``, the low-energy modes that multigrid has to preserve.
         prolongations: For PCMG, the map to each level from the next coarser one, finest first.
+        auxiliary: For hypre's AMS and ADS, their maps.
 
     Attributes:
         ksp: The solver, under an options prefix of its own.
@@ -68,6 +70,7 @@ class PetscSolver:
         block_size: int = 1,
         near_nullspace: np.ndarray | None = None,
         prolongations: Sequence[sp.csr_array] | None = None,
+        auxiliary: Auxiliary | None = None,
     ) -> None:
         operator = petsc_matrix(matrix, block_size)
         if near_nullspace is not None:
@@ -85,6 +88,8 @@ class PetscSolver:
             pc.setMGLevels(len(prolongations) + 1)
             for level, prolongation in enumerate(reversed(prolongations), start=1):
                 pc.setMGInterpolation(level, _aij(prolongation))
+        if auxiliary:
+            _set_auxiliary(self.ksp.getPC(), auxiliary)
         self._set_up(options)
         pc = self.ksp.getPC()
         if pc.getType() in ("gamg", "mg"):
@@ -178,6 +183,17 @@ class PetscMap(TwoWayMap):
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         transpose = transpose and not self.symmetric
         return through_numpy(lambda rows: self.solver.solve(rows, transpose), x)
+
+
+def _set_auxiliary(pc: PETSc.PC, maps: Auxiliary) -> None:
+    pc.setType("hypre")
+    pc.setHYPREType("ams" if maps.curl is None else "ads")
+    pc.setHYPREDiscreteGradient(_aij(maps.gradient))
+    if maps.curl is not None:
+        pc.setHYPREDiscreteCurl(_aij(maps.curl))
+    to_faces = None if maps.to_faces is None else _aij(maps.to_faces)
+    dimension = maps.to_edges.shape[1] // maps.gradient.shape[1]
+    pc.setHYPRESetInterpolations(dimension, to_faces, None, _aij(maps.to_edges), None)
 
 
 def ensure_workspace(pc: PETSc.PC) -> None:

@@ -21,7 +21,9 @@ from fxpils.solvers.adaptation import Rescaling, Variation, find_anchors, fit_re
 from fxpils.solvers.factorisation import IndividualMetric, can_factorise
 from fxpils.solvers.metric import Design, Energy, Metric, solution_norm
 from fxpils.solvers.preconditioners import (
+    AUXILIARY,
     GAMG,
+    HYPRE,
     LIGHT_GAMG,
     LU,
     SPARSE_GAMG,
@@ -31,6 +33,7 @@ from fxpils.solvers.preconditioners import (
     block_norm,
     measured,
     multipliers,
+    needs_auxiliary,
     select_method,
     users_inverse,
 )
@@ -152,7 +155,11 @@ def choose(system: System, choice: Choice, symmetric: bool, schur_weight: float)
         return _from_surrogate(system, choose(system.surrogate, choice, True, schur_weight))
     symmetric = symmetric and system.row_factors is not None
     if choice != "auto":
-        return _build(system, select_method(choice), symmetric, schur_weight)
+        method = select_method(choice)
+        method = (
+            AUXILIARY if method is HYPRE and any(map(needs_auxiliary, system.parts)) else method
+        )
+        return _build(system, method, symmetric, schur_weight)
     cycles: dict[str, Preconditioner | None] = {}
     for method, limits in _candidates(system, symmetric):
         if method.name not in cycles:
@@ -165,6 +172,10 @@ def choose(system: System, choice: Choice, symmetric: bool, schur_weight: float)
 def _candidates(system: System, symmetric: bool) -> Iterator[tuple[Method, Limits]]:
     """The cycles to try before a factorisation, cheapest first."""
     signature = system.signature
+    if any(map(needs_auxiliary, system.parts)):
+        if not can_factorise(signature):
+            yield AUXILIARY, ANY
+        return
     uncoupled = multipliers(system) or all(part.components == 1 for part in system.parts)
     if symmetric and uncoupled and signature.mesh.tdim < 3:
         # Roll-outs learn more slowly with less smoothing, so they try fewer coarse unknowns.

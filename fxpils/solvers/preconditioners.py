@@ -1,6 +1,6 @@
 """Approximate inverses and norms for a Jacobian, from PETSc's methods or a user's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -86,6 +86,7 @@ HYPRE = Method(
 )
 
 
+AUXILIARY = Method("auxiliary-space cycle (AMS or ADS)", {"pc_type": "hypre"})
 LU = Method(
     "LU factorisation",
     # The default workspace has too little room for a saddle point's delayed pivots.
@@ -172,15 +173,25 @@ class Preconditioner:
         return self.measure()[1]
 
 
+def needs_auxiliary(part: Part) -> bool:
+    """Whether its derivative has a kernel that is too large for ordinary multigrid."""
+    return part.element is not None and part.element.derivative != "gradient"
+
+
 def _bridge(
     matrix: sp.csr_array,
     stiffness: np.ndarray,
     method: Method,
     symmetric: bool,
     parts: list[Part],
-    free: np.ndarray,
+    system: System,
 ) -> PetscMap:
     """``method`` on ``matrix``, which is the block of the Jacobian that belongs to ``parts``."""
+    if method is AUXILIARY and needs_auxiliary(parts[0]) and system.auxiliary:
+        maps = system.auxiliary(parts[0].name)
+        solver = PetscSolver(matrix, {}, auxiliary=maps)
+        return PetscMap(solver, Inspector(matrix, stiffness))
+    method = HYPRE if method is AUXILIARY else method
     if method is GAMG and all(p.nodes and p.nodes.tdim == 3 and p.nodes.degree <= 1 for p in parts):
         method = SPARSE_GAMG  # Or the coarse matrices fill in.
     options = {**method.options, **({} if symmetric else method.nonsymmetric)}
@@ -189,9 +200,9 @@ def _bridge(
         matrix = matrix.copy()
         matrix.eliminate_zeros()
     if method.geometric:
-        transfers = grids.prolongations(parts, free)
+        transfers = grids.prolongations(parts, system.free)
         options |= grids.smoother_options(matrix, transfers) if method is GMG else {}
-    elif len(parts) == 1 and not method.direct:
+    elif len(parts) == 1 and not method.direct and (len(system.parts) > 1 or _is_ordered(parts[0])):
         modes = rigid_modes(parts[0], matrix)
     block_size = 1 if modes is None else parts[0].components
     solver = PetscSolver(matrix, options, block_size, modes, transfers)
@@ -202,6 +213,10 @@ def _bridge(
     return PetscMap(solver, Inspector(matrix, stiffness))
 
 
+def _is_ordered(part: Part) -> bool:
+    return bool((np.diff(part.dofs.ravel()) == 1).all())
+
+
 def _multigrid_units(system: System, stiffness: np.ndarray) -> np.ndarray:
     """What to balance a matrix with: constant in each part, which keeps its smooth modes."""
     typical = np.array([np.median(stiffness[part.dofs]) for part in system.parts])
@@ -209,14 +224,16 @@ def _multigrid_units(system: System, stiffness: np.ndarray) -> np.ndarray:
     return np.ones_like(stiffness) if ordinary else typical[system.owners]
 
 
-def _blocks(blocks: list[tuple[np.ndarray, LinearMap]]) -> LinearMap:
+def _blocks(blocks: Sequence[tuple[np.ndarray, LinearMap]]) -> LinearMap:
     if len(blocks) == 1 and (np.diff(blocks[0][0]) == 1).all():
         return blocks[0][1]
     return BlockDiagonal([(Table(dofs), linear_map) for dofs, linear_map in blocks])
 
 
 def _gauged(linear_map: LinearMap, system: System, inverted: np.ndarray | slice) -> LinearMap:
-    """``linear_map``, which inverts the Jacobian on the dofs ``inverted``, with the gauge."""
+    """``linear_map``, which inverts the Jacobian on the dofs ``inverted``, with the constraints."""
+    if basis := system.signature.basis:
+        linear_map = Chain([SparseMap(basis.matrix.T), linear_map, basis])
     if not system.gauge:
         return linear_map
     return Gauged(linear_map, system.gauge, system.gauge.modes.matrix[inverted].nnz > 0)
@@ -238,12 +255,20 @@ def approximate_inverse(system: System, method: Method, symmetric: bool) -> Prec
     levels = np.ones_like(rows) if symmetric else system.weights / np.sqrt(system.stiffness)
     before, after = units**-0.5 * levels, units**-0.5 / levels
     scaled = sp.csr_array(sp.diags_array(before) @ matrix @ sp.diags_array(after))
-    bridge = _bridge(scaled, stiffness / units, method, symmetric, system.parts, system.free)
-    solver = _gauged(_scaled(bridge, before, after), system, slice(None))
+    blocks: list[tuple[np.ndarray, PetscMap]] = []
+    if method is AUXILIARY:  # It takes one space at a time.
+        for part in system.parts:
+            dofs = part.dofs.ravel()
+            arguments = scaled[dofs][:, dofs], (stiffness / units)[dofs], method, symmetric
+            blocks.append((dofs, _bridge(*arguments, [part], system)))
+    else:
+        whole = _bridge(scaled, stiffness / units, method, symmetric, system.parts, system)
+        blocks.append((np.arange(len(rows)), whole))
+    solver = _gauged(_scaled(_blocks(blocks), before, after), system, slice(None))
 
     @cache
     def norm() -> LinearMap | None:
-        definite = symmetric and bridge.symmetric and is_definite(solver, matrix)
+        definite = symmetric and all(b.symmetric for _, b in blocks) and is_definite(solver, matrix)
         return _scaled(solver, rows, rows) if definite else None
 
     inverse = _scaled(solver, rows, np.ones_like(rows))
@@ -295,6 +320,18 @@ def multipliers(system: System) -> list[Part]:
     return [p for p in system.parts if system.free[p.dofs].any() and not own[p.dofs].any()]
 
 
+def _divergences(system: System, stiffness: np.ndarray) -> sp.csr_array | None:
+    """What makes each flux's block an H(div) norm, in which its Schur complement is a mass."""
+    total, free = None, sp.diags_array(1.0 * system.free)
+    width = np.ptp(system.signature.mesh.points, axis=0).max()
+    for part in system.parts:
+        if part.element and part.element.derivative == "divergence":
+            resistance = np.median(stiffness[part.dofs] / part.mass.diagonal()[:, None])
+            block = part.spread(resistance * width**2 * part.element.seminorm, len(stiffness))
+            total = free @ block @ free + (0 if total is None else total)
+    return total
+
+
 def block_norm(system: System, method: Method, schur_weight: float) -> Preconditioner:
     """For a symmetric saddle point: ``method`` on each definite part, a diagonal on the rest."""
     factors = system.row_factors
@@ -303,6 +340,8 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
     jacobian = sp.csr_array(sp.diags_array(factors) @ system.jacobian)
     stiffness = system.stiffness * np.abs(factors)
     constraints = multipliers(system)
+    if (added := _divergences(system, stiffness)) is not None:
+        matrix, stiffness = sp.csr_array(matrix + added), stiffness + added.diagonal()
     dual = np.concatenate([part.dofs.ravel() for part in constraints])
     cycles: list[tuple[np.ndarray, LinearMap]] = []
     contraction, units = 0.0, _multigrid_units(system, stiffness)
@@ -310,7 +349,7 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
         if part not in constraints:
             dofs = part.dofs.ravel()
             block, sizes = matrix[dofs][:, dofs] / units[dofs[0]], (stiffness / units)[dofs]
-            cycle = _bridge(block, sizes, method, True, [part], system.free)
+            cycle = _bridge(block, sizes, method, True, [part], system)
             if not (cycle.symmetric and is_definite(cycle, block)):
                 raise InputError(
                     "A saddle point's norm has to be symmetric positive definite, which the "

@@ -1,5 +1,7 @@
 """The finite-element solver, on batches."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,9 @@ from fxpils.core import batches
 from fxpils.core.protocols import Assembly, samples
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
-from fxpils.core.system import System
+from fxpils.core.system import Auxiliary, System
 from fxpils.errors import SolveError
-from fxpils.solvers.newton import Newton, restricted
+from fxpils.solvers.newton import Newton
 from fxpils.solvers.petsc import exclusive
 
 
@@ -23,11 +25,19 @@ class ReferenceSolver:
         assembly: The residual and its Jacobian.
         signature: The fields and constraints.
         initial: The values that the unknowns had at set-up, one row of each.
+        auxiliary: As ``System`` takes it.
     """
 
-    def __init__(self, assembly: Assembly, signature: Signature, initial: Fields) -> None:
+    def __init__(
+        self,
+        assembly: Assembly,
+        signature: Signature,
+        initial: Fields,
+        auxiliary: Callable[[str], Auxiliary],
+    ) -> None:
         self._assembly, self._signature, self._initial = assembly, signature, initial
-        self.newton = Newton(assembly, signature)
+        self._system = partial(System.restricted, signature=signature, auxiliary=cache(auxiliary))
+        self.newton = Newton(assembly, signature, self._system)
 
     @property
     def reads(self) -> set[str]:
@@ -56,9 +66,9 @@ class ReferenceSolver:
         for sample, state in zip(samples(inputs), states, strict=True):
             assembly.set_inputs(sample)
             total = total + assembly.jacobian(state) / len(states)
-        system = restricted(total, self._signature)
+        system = self._system(total)
         if (matrix := assembly.preconditioning_matrix(states.mean(axis=0))) is not None:
-            system.surrogate = restricted(matrix, self._signature)
+            system.surrogate = self._system(matrix)
         return system
 
     @exclusive
