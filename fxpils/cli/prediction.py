@@ -12,7 +12,7 @@ from fxpils import memory
 from fxpils.core import batches
 from fxpils.core.matching import as_field, as_fields, match
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Layout, Part
+from fxpils.core.spaces import Fields, Layout, Part
 from fxpils.errors import InputError, RangeError
 from fxpils.files import xdmf
 from fxpils.files.container import new_hdf5
@@ -44,7 +44,7 @@ def predict_file(
             raise InputError(f"'{target}' exists. Choose another name, or pass --overwrite.")
 
     unplaced = _without_coordinates(arrays, signature)
-    inputs = {name: _take(arrays, name, layout) for name, layout in signature.inputs.items()}
+    inputs = {name: _take(arrays, name, layout.real) for name, layout in signature.inputs.items()}
     arrays.pop("points", None)
     if arrays:
         raise InputError(
@@ -59,9 +59,9 @@ def predict_file(
     memory.require(16 * count * (steps or 1) * size, "The result", "Split the inputs.")
     try:
         if steps is None:
-            solution = operator(first, extrapolate=extrapolate)
+            solution = operator(inputs, extrapolate=extrapolate)
         else:
-            constant = {name: values for name, values in first.items() if name not in per_step}
+            constant = {name: values for name, values in inputs.items() if name not in per_step}
             solution = operator.rollout(constant, steps, per_step, extrapolate=extrapolate)
     except RangeError as error:
         message = str(error).replace("extrapolate=True", "--extrapolate")
@@ -71,7 +71,7 @@ def predict_file(
         raise RangeError(message) from None
     write = _write_xdmf if suffix in xdmf.SUFFIXES else _write_arrays
     try:
-        write(target, signature, {name: values.numpy() for name, values in solution.items()})
+        write(target, signature, solution)
     except OSError as error:
         raise InputError(
             f"Cannot write '{target}': {error.strerror or error}. Check that there is room and "
@@ -109,7 +109,13 @@ def _read(path: Path, names: list[str]) -> Arrays:
 
 def _numbers(file: Any, size: int) -> Arrays:
     memory.require(3 * size, "Reading the inputs", "Split them over several files.")
-    return {name: batches.as_tensor(file[name][...], name).numpy() for name in file}
+    return {name: _as_floats(file[name][...], name) for name in file}
+
+
+def _as_floats(values: np.ndarray, name: str) -> np.ndarray:
+    if np.iscomplexobj(values):
+        return values.astype(np.complex64 if values.itemsize == 8 else np.complex128, copy=False)
+    return batches.as_tensor(values, name).numpy()
 
 
 def _without_coordinates(arrays: Arrays, signature: Signature) -> list[str]:
@@ -168,12 +174,13 @@ def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, lis
     series, fixed = {}, {}
     for name, values in inputs.items():
         layout = signature.inputs[name]
-        if values.ndim == 2 and layout.size == 1 < values.shape[1]:
+        if values.ndim == 2 and layout.real.size == 1 < values.shape[1]:
             values = values[..., None]
         if values.ndim != 3:
-            fixed[name] = as_field(values, layout, name).numpy()
+            fixed[name] = layout.to_complex(as_field(values, layout, name)).numpy()
         elif name in signature.stepping.states:
-            raise InputError(f"'{name}' is the initial state. Shape it (samples, {layout.size}).")
+            size = layout.real.size
+            raise InputError(f"'{name}' is the initial state. Shape it (samples, {size}).")
         elif values.shape[1] not in (1, steps):
             raise InputError(
                 f"'{name}' has values for {values.shape[1]} steps, but --steps is {steps}. Make "
@@ -188,7 +195,7 @@ def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, lis
     ]
     samples = {len(v) for n, v in (fixed | series).items() if n not in unclear} - {1}
     if unclear and not samples:
-        size = signature.inputs[unclear[0]].size
+        size = signature.inputs[unclear[0]].real.size
         raise InputError(
             f"The {steps} rows of '{unclear[0]}' could be steps or samples. Shape it "
             f"(1, {steps}, {size}) for one value a step, or ({steps}, 1, {size}) for {steps} "
@@ -199,11 +206,11 @@ def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, lis
     return {name: list(values.swapaxes(0, 1)) for name, values in series.items()}
 
 
-def _write_xdmf(path: Path, signature: Signature, solution: Arrays) -> None:
+def _write_xdmf(path: Path, signature: Signature, solution: Fields) -> None:
     """The frames are the samples, or the steps of roll-outs, each of which is then a field."""
     fields, times = {}, None
-    for name, values in solution.items():
-        layout = signature.unknowns[name]
+    for name, layout in signature.unknowns.items():
+        values = layout.to_real(solution[name]).numpy()
         if values.ndim == 2:
             fields[name] = (layout, values)
             continue
@@ -219,18 +226,18 @@ def _values_at_points(signature: Signature) -> int:
     return sum(p.element.to_polynomials.shape[0] * p.components for p in parts if p.element)
 
 
-def _write_arrays(path: Path, signature: Signature, solution: Arrays) -> None:
-    arrays = dict(solution)
+def _write_arrays(path: Path, signature: Signature, solution: Fields) -> None:
+    arrays = {name: values.numpy() for name, values in solution.items()}
     for name, layout in signature.unknowns.items():
-        for part in layout.parts:
+        field = arrays[name]
+        for part in layout.real.parts:
             if part.nodes:
                 arrays[f"{part.name}_points"] = part.nodes.points
             elif part.element and not is_uniform(part):
-                values = nodal_values(part, solution[name])
-                arrays[f"{part.name}_values"] = values.astype(solution[name].dtype)
+                arrays[f"{part.name}_values"] = nodal_values(part, field).astype(field.dtype)
                 arrays[f"{part.name}_values_points"] = part.element.polynomials.points
             if part.name != name:
-                arrays[part.name] = solution[name][..., part.dofs.ravel()]
+                arrays[part.name] = field[..., part.dofs.ravel()]
     with replacing(path) as temporary:
         if has_hdf5_suffix(path):
             with new_hdf5(temporary) as file:

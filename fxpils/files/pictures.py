@@ -45,7 +45,8 @@ def plot_comparison(
     """Save a picture of one sample: for each part, its prediction, reference and error.
 
     Vectors and tensors show their magnitude, and a 3D mesh its surface. A submesh is drawn over
-    the whole mesh in grey. The values have the shape ``(dofs,)``.
+    the whole mesh in grey. Complex fields show their real part, and the modulus of their error.
+    The values have the shape ``(dofs,)``.
     """
     rows = [row for name in layouts for row in _rows(name, layouts[name], prediction, reference)]
     if not rows:
@@ -107,12 +108,15 @@ def _rows(name: str, layout: Layout, *samples: dict[str, np.ndarray]) -> list[_R
         share = f" ({100 * error / norm:.3g} % in L²)" if norm > 0 else ""
         titles = ["Prediction", "Reference", "Error" + share]
         values = [subdivision.nodal_values(part, f).reshape(len(nodes.points), -1) for f in fields]
+        if part.is_complex:
+            label, values = f"Re {label}", [values[0].real, values[1].real, values[2]]
         rows.append(_Row(label if values[0].shape[1] == 1 else f"|{label}|", titles, nodes, values))
     return rows
 
 
 def _scalar(values: np.ndarray) -> np.ndarray:
-    return values[..., 0] if values.shape[-1] == 1 else np.linalg.norm(values, axis=-1)
+    is_signed = values.shape[-1] == 1 and np.isrealobj(values)
+    return values[..., 0] if is_signed else np.linalg.norm(values, axis=-1)
 
 
 def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:

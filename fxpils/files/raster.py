@@ -76,7 +76,7 @@ class Raster:
         return self._image(self._to_pixels @ self._at_vertices(nodes, values))
 
     def _image(self, values: np.ndarray) -> np.ndarray:
-        image = np.full((self.shape[0] * self.shape[1], *values.shape[1:]), np.nan)
+        image = np.full((self.shape[0] * self.shape[1], *values.shape[1:]), np.nan, values.dtype)
         image[self._pixels] = values
         return image.reshape(*self.shape, *values.shape[1:])
 

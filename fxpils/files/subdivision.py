@@ -44,6 +44,8 @@ def is_uniform(part: Part) -> bool:
 
 def nodal_values(part: Part, field: np.ndarray) -> np.ndarray:
     """From a field's ``(..., dofs)`` to ``(..., nodes, *shape)`` at its ``polynomial_nodes``."""
+    if part.is_complex:
+        return nodal_values(part.real, field[..., ::2] + 1j * field[..., 1::2])
     values = part.to_polynomials(field[..., part.dofs])
     return values[..., _entries(part, values.shape[-1])]
 

@@ -40,7 +40,8 @@ def write_xdmf(
     Each part of a field is one attribute. Constants and piecewise constant fields are cell data,
     as are the means of a quadrature element. Vectors are padded to three entries, and matrices,
     symmetric or not, to 3 × 3. What is larger becomes the scalars ``name_0``, ``name_1``, ...
-    Each submesh is a series of its own in the same file.
+    Complex values become ``real_name`` and ``imag_name``, as in DOLFINx. Each submesh is a series
+    of its own in the same file.
 
     Args:
         path: The XDMF file, which is replaced only once the new one is complete.
@@ -111,7 +112,10 @@ def _parts(fields: dict[str, tuple[Layout, np.ndarray]]) -> _Parts:
 def _writable(name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """``(nodes, *shape)`` values as named ones of 1, 3 or 9 columns."""
     shape, columns = values.shape[1:], values.reshape(len(values), -1)
-    if columns.shape[1] == 1:
+    if np.iscomplexobj(values):
+        yield from _writable(f"real_{name}", values.real)
+        yield from _writable(f"imag_{name}", values.imag)
+    elif columns.shape[1] == 1:
         yield name, columns
     elif len(shape) <= 2 and max(shape) <= 3:
         yield name, _pad(values).reshape(len(values), -1)

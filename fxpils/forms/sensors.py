@@ -4,8 +4,10 @@ from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 from dolfinx import fem, geometry, mesh
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from fxpils.core.cells import Nodes
 from fxpils.core.maps import LinearMap, SparseMap
@@ -14,6 +16,16 @@ from fxpils.forms.spaces import block_space, evaluation, layout_of, leaves, mesh
 
 SLACK = 1e-6
 """How far outside the mesh a sensor may lie, as a fraction of the mesh's width."""
+
+
+class _RealMap(SparseMap):
+    """A real matrix, which also takes complex tensors."""
+
+    def multiply(self, x: Tensor, transpose: bool) -> Tensor:
+        if x.is_complex():
+            x = x.resolve_conj()
+            return torch.complex(self.multiply(x.real, transpose), self.multiply(x.imag, transpose))
+        return super().multiply(x, transpose)
 
 
 def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
@@ -27,6 +39,7 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
 
     Returns:
         A map from ``(batch, dofs)`` to ``(batch, points × components)``, point after point.
+        Complex dofs give complex values.
     """
     domain, given = function.function_space.mesh, np.asarray(points, np.float64)
     gdim = domain.geometry.dim
@@ -34,7 +47,7 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
         raise InputError(f"The sensors should be finite coordinates, (points, {gdim}).")
     cells, reference = locate(domain, given)
 
-    layout, rows = layout_of(function.name, function), []
+    layout, rows = layout_of(function.name, function).real, []
     for part, (_, space) in zip(layout.parts, leaves("", function.function_space), strict=True):
         if space.ufl_element().is_real:
             weights = sp.csr_array(np.ones((len(given), 1)))
@@ -42,7 +55,7 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
             weights = evaluation(block_space(space), cells, reference)
         rows.append(part.blocked(weights) @ sp.eye_array(layout.size).tocsr()[part.dofs.ravel()])
     owners = np.concatenate([np.arange(len(given)).repeat(r.shape[0] // len(given)) for r in rows])
-    return SparseMap(sp.vstack(rows, format="csr")[np.argsort(owners, kind="stable")])
+    return _RealMap(sp.vstack(rows, format="csr")[np.argsort(owners, kind="stable")])
 
 
 def locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
