@@ -173,6 +173,9 @@ def transfer(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
     A node outside the mesh, as on a curved boundary, takes the polynomial of the nearest cell.
     """
     mesh = nodes.submesh or mesh
+    if not mesh.tdim:
+        nearest = KDTree(mesh.points[mesh.cells[:, 0]]).query(target.points)[1]
+        return nodes.matrix(nearest, np.ones((len(nearest), 1)))
     # A step towards one of its own cells puts a node on its own side of a slit.
     centres = np.empty_like(target.points)
     centres[target.cells] = target.points[target.cells].mean(axis=1, keepdims=True)
