@@ -155,6 +155,17 @@ def test_a_submesh_has_its_own_grid_and_row(gdim, tdim):
     assert columns.mean() < 0.4 * field.shape[1]
 
 
+def test_a_field_on_the_ends_of_an_interval():
+    domain = mesh.create_unit_interval(MPI.COMM_SELF, 3)
+    ends = mesh.locate_entities_boundary(domain, 0, lambda x: x[0] > -1)
+    m = fem.Function(fem.functionspace(mesh.create_submesh(domain, 0, ends)[0], ("DG", 0)))
+    m.x.array[:] = 2 + m.function_space.tabulate_dof_coordinates()[:, 0]
+    write(domain, m=m)
+    grid = read()["submesh 0"]
+    np.testing.assert_allclose(grid["m"], 2 + grid["points"][..., 0])
+    assert sorted(draw(domain, m=m).axes[1].lines[0].get_xydata().tolist()) == [[0, 2], [1, 3]]
+
+
 def unknown(domain, kind, name="u"):
     space = fem.functionspace(domain, kind)
     return fem.Function(space, name=name), ufl.TestFunction(space)

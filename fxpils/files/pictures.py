@@ -125,19 +125,22 @@ def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:
 
     def line(nodes: Nodes, values: np.ndarray) -> np.ndarray:
         """Each cell is a stroke of its own, so that jumps and gaps show."""
+        if not nodes.tdim:
+            return _scalar(values[nodes.cells[:, 0]])
         strokes = _scalar(subdivision.evaluate(nodes, values, points))
         return np.pad(strokes, [(0, 0), (0, 1)], constant_values=np.nan).ravel()
 
     axis = np.ptp(mesh.points, axis=0).argmax()
     for row, panels in zip(rows, figure.subplots(len(rows), 3, squeeze=False), strict=True):
         home = row.nodes.submesh or mesh
-        x = line(home, home.points[:, [axis]])
+        x, style = line(home, home.points[:, [axis]]), "-" if home.tdim else "o"
         panels[1].sharey(panels[0])
         panels[0].set_ylabel(row.label, size=13, **_TEXT)
         for axes, title, values, colour in zip(
             panels, row.titles, row.values, (0, 0, 1), strict=True
         ):
-            axes.plot(x, line(row.nodes, values), color=_COLOURS[colour], solid_capstyle="round")
+            y = line(row.nodes, values)
+            axes.plot(x, y, style, color=_COLOURS[colour], solid_capstyle="round")
             axes.set_title(title, size=11, **_TEXT)
             _tidy(axes)
     return figure

@@ -129,6 +129,10 @@ class Refinement:
     """
 
     def __init__(self, mesh: Nodes, spaces: list[Nodes]) -> None:
+        if not mesh.tdim:  # The facets of intervals, on which every field is cell data.
+            self.topology, self._copies = "Polyvertex", 1
+            self.points, self.cells = mesh.points, mesh.cells
+            return
         degree = max(nodes.degree for nodes in [mesh, *spaces])
         order, divisions = min(degree, 2), math.ceil(degree / 2)
         self.topology = _SHAPES[mesh.cell_type][order - 1]
