@@ -251,6 +251,39 @@ def subdomain(n=4):
     return fx.Problem(F, [u, s], held(u.function_space), inputs, entity_maps=[to_parent])
 
 
+@pytest.mark.parametrize(
+    "make", [darcy, stokes, nonconforming, internal_variable, zero_mean, multiplier, subdomain]
+)
+def test_a_saved_operator_predicts_to_xdmf(make):
+    problem = make()
+    operator, inputs = untrained(problem), problem.sample(1, seed=0, dtype=torch.float64)
+    operator.save("operator.h5")
+    np.savez("in.npz", **inputs)
+    run(["predict", ".", "in.npz", "a.xdmf"])
+    grids = {name: grid for grid in read().values() for name in grid}
+    for name, dofs in operator(inputs).items():
+        u = fem.Function(problem.unknowns[name].function_space)
+        u.x.array[:] = dofs[0]
+        if (kind := u.ufl_element()).is_mixed:
+            name, u = f"{name}[0]", u.sub(0).collapse()
+        written = grids[name][name]
+        if kind.is_real or kind.is_quadrature:  # The cells and the weights are all equal.
+            assert written.mean() == pytest.approx(u.x.array.mean())
+        else:
+            np.testing.assert_allclose(written, evaluated(u, grids[name]["points"]), atol=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:.*Training failed")
+@pytest.mark.parametrize("make", [darcy, multiplier])
+def test_a_saved_problem_trains_to_a_full_folder(make, tmp_path):
+    make().save("problem.h5", test_samples=1)
+    fx.train(fx.load_problem("problem.h5"), steps=2, test_samples=1, out="run", quiet=True)
+    assert (tmp_path / "run/prediction.png").exists() and read("run/prediction.xdmf")
+    finer = make(6)
+    solution = fx.load("run").on(finer)(finer.sample(1, seed=0))
+    assert finer.signature.stack(solution).shape == (1, finer.signature.size)
+
+
 def test_predictions_come_with_values_at_points(capsys):
     operator, inputs = untrained(maxwell()), maxwell().sample(2, seed=0, dtype=torch.float64)
     operator.save("operator.h5")

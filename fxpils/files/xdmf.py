@@ -94,7 +94,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _parts(fields: dict[str, tuple[Layout, np.ndarray]]) -> _Parts:
-    parts, taken = {}, set()
+    parts, taken = {}, set[str]()
     for field, (layout, values) in fields.items():
         values = np.asarray(values)
         if values.ndim != 2 or not len(values) or values.shape[1] != layout.size:
