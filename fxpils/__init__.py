@@ -26,7 +26,7 @@ _EXPORTS = {
     "problem": ["LinearProblem", "Problem"],
     "inputs.distribution": ["Distribution"],
     "inputs.fields": ["BoundedField", "GaussianField", "LogNormalField", "SineSeries"],
-    "inputs.given": ["Empirical", "Sampled"],
+    "inputs.given": ["Complex", "Empirical", "Sampled"],
     "inputs.uniform": ["LogUniform", "PerGroup", "Uniform"],
     "forms.conditions": ["periodic", "slip"],
     "forms.sources": ["point_source"],

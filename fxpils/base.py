@@ -59,10 +59,14 @@ class BaseProblem(ABC):
         """The finite-element solution of each sample, in float64, from ``guess`` if given."""
         unguessed = dict.fromkeys(self.signature.unknowns, 0.0)
         start, inputs = self.on_host(unguessed if guess is None else guess, inputs)
-        return self.solver.solve(inputs, None if guess is None else start)
+        solution = self.solver.solve(inputs, None if guess is None else start)
+        return batches.to_complex(solution, self.signature.unknowns)
 
     def trajectory(self, inputs: Given, steps: int) -> list[Fields]:
         """The finite-element solution after each of ``steps`` time steps."""
+        return [batches.to_complex(u, self.signature.unknowns) for u in self._states(inputs, steps)]
+
+    def _states(self, inputs: Given, steps: int) -> list[Fields]:
         if steps < 1 or (steps > 1 and not self.signature.stepping):
             raise InputError(
                 f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
@@ -81,7 +85,7 @@ class BaseProblem(ABC):
         solved, failures = {}, {}
         for position, sample in enumerate(batches.chunks(inputs, 1)):
             try:
-                solved[position] = self.trajectory(sample, self.discrete.horizon)
+                solved[position] = self._states(sample, self.discrete.horizon)
             except (SolveError, InputError) as error:
                 name = f"of test sample {index * TEST_BATCH + position}"
                 failures[position] = str(error).replace("of sample 0", name)
@@ -111,22 +115,26 @@ class BaseProblem(ABC):
         """Refuse to go on if ``discrete`` no longer matches what it was made from."""
 
     def sample(self, n: int, seed: int | None = None, dtype: torch.dtype | None = None) -> Fields:
-        """``n`` random inputs, in torch's default dtype unless told otherwise."""
+        """``n`` random inputs, in the precision of ``dtype``, or else of torch's default."""
         self.check_unchanged()
         if n < 1:
             raise InputError(f"Cannot draw {n} samples; ask for at least one.")
         if (numbers := n * self.signature.input_size) > WORKSPACE:
             memory.require(12 * numbers, f"Drawing {n:,} samples", "Draw fewer at a time.")
         inputs = self.discrete.sample(n, Stream.USER.generator(seed))
-        return {k: v.to(dtype or torch.get_default_dtype()).contiguous() for k, v in inputs.items()}
+        dtype = (dtype or torch.get_default_dtype()).to_real()
+        inputs = {name: values.to(dtype).contiguous() for name, values in inputs.items()}
+        return batches.to_complex(inputs, self.signature.inputs)
 
     def test_batches(self, n: int) -> Iterator[Fields]:
         """The inputs of the first ``n`` samples that a run is tested on, in float64."""
-        return (self.discrete.test_inputs(index, size) for index, size in batches_of_test(n))
+        drawn = (self.discrete.test_inputs(index, size) for index, size in batches_of_test(n))
+        return (batches.to_complex(inputs, self.signature.inputs) for inputs in drawn)
 
     def residual(self, solution: Given, inputs: Given) -> Fields:
         """The differentiable residual. Dirichlet values are imposed first; their rows are zero."""
-        return self.discrete.residual(*self.checked(solution, inputs))
+        residual = self.discrete.residual(*self.checked(solution, inputs))
+        return batches.to_complex(residual, self.signature.unknowns)
 
     def checked(self, solution: Given, inputs: Given) -> tuple[Fields, Fields]:
         """Both as fields, from anything that an operator takes."""

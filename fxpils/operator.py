@@ -18,7 +18,7 @@ from fxpils import memory
 from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.maps import is_transformed
-from fxpils.core.matching import as_fields
+from fxpils.core.matching import as_field, as_fields
 from fxpils.core.problem import DiscreteProblem
 from fxpils.core.sameness import differences
 from fxpils.core.signature import Signature
@@ -102,7 +102,7 @@ class Operator(nn.Module):
         return RangeCheck(self.signature, self._linear_scales, self.limits, self._size)
 
     def forward(self, inputs: Mapping[str, Any], extrapolate: bool = False) -> Fields:
-        """The solution for each sample, as ``(batch, dofs)`` tensors.
+        """The solution for each sample, as ``(batch, dofs)`` tensors, complex if the problem is.
 
         An input is a tensor or an array in the stored order, a DOLFINx ``Function`` or
         ``Constant``, a number, a function of position, or a list of those. A single sample
@@ -118,7 +118,7 @@ class Operator(nn.Module):
         solution = self.predict_in_chunks(fields, precise=True, sizes=sizes)
         if complaint := _not_finite(solution):
             self._object(complaint, extrapolate, stacklevel=4)
-        return solution
+        return batches.to_complex(solution, self.signature.unknowns)
 
     def _object(self, complaint: str, extrapolate: bool, stacklevel: int) -> None:
         if not (extrapolate or self._is_lenient):
@@ -134,12 +134,12 @@ class Operator(nn.Module):
     def predict_in_chunks(
         self, inputs: Fields, precise: bool = False, sizes: Tensor | None = None
     ) -> Fields:
-        """``predict`` on a batch of any size, in bounded memory."""
+        """``predict`` on a batch of any size, in bounded memory, with complex numbers as pairs."""
         count, like = batches.batch_size(inputs), next(iter(inputs.values()))
         size = max(1, DOFS_AT_ONCE // max(self.signature.size, 4096))
         size = 1 << (size.bit_length() - 1)  # A power of two fills vector registers.
         size = min(size, SAMPLES_AT_ONCE) if like.is_cpu else size
-        predict = partial(self.predict, precise=precise)
+        predict = partial(self._predict, precise=precise)
         if any(map(is_transformed, inputs.values())):
             with torch.enable_grad():  # Without it, networks overwrite their intermediate values.
                 return batches.concatenate(map(predict, batches.chunks(inputs, size)))
@@ -164,8 +164,16 @@ class Operator(nn.Module):
                     solution[name][rows] = values
             return solution
 
-    def predict(self, inputs: Fields, precise: bool = False, sizes: Tensor | None = None) -> Fields:
-        """The bare map on one batch of fields, without conversions or checks."""
+    def predict(self, inputs: Fields, precise: bool = False) -> Fields:
+        """The bare map on one batch of ``(batch, dofs)`` tensors, without checks."""
+        layouts = self.signature.inputs
+        inputs = {
+            name: as_field(x, layouts[name], name) if layouts[name].is_complex else x
+            for name, x in inputs.items()
+        }
+        return batches.to_complex(self._predict(inputs, precise), self.signature.unknowns)
+
+    def _predict(self, inputs: Fields, precise: bool, sizes: Tensor | None = None) -> Fields:
         solution = self.unconstrained(inputs, precise, sizes)
         return self.signature.gauge(self.signature.impose(solution, inputs))
 
@@ -280,10 +288,11 @@ class Operator(nn.Module):
             return batches.aligned(inputs | {name: changes[step][name] for name in per_step})
 
         states = [state for state, _ in stepping.run(checked_step, current, steps, drive)]
-        return {
+        stacked = {
             name: torch.stack(torch.broadcast_tensors(*(state[name] for state in states)), dim=1)
             for name in states[0]
         }
+        return batches.to_complex(stacked, self.signature.unknowns)
 
     def on(self, problem: BaseProblem, extrapolate: bool = False) -> "Operator":
         """A copy with the same weights, scales and verdict, on another mesh of its problem.
@@ -330,7 +339,11 @@ class Operator(nn.Module):
 
     def export(self, path: str | Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a ``torch.export`` program, from fields to fields, that runs without fxpils."""
-        example = {n: torch.ones(2, i.size, dtype=dtype) for n, i in self.signature.inputs.items()}
+        example = {
+            n: torch.ones(2, i.size, dtype=dtype.to_real())
+            for n, i in self.signature.inputs.items()
+        }
+        example = batches.to_complex(example, self.signature.inputs)
         operators.export(path, self.model, partial(self.predict, precise=True), example)
 
 
@@ -347,7 +360,8 @@ def _outline(signature: Signature) -> str:
     """The parts in their order, which is that of the network's channels."""
     return " to ".join(
         ", ".join(
-            f"{p.name} ({p.components} in {p.nodes.points.shape[1] if p.nodes else 0}D)"
+            f"{p.name} ({p.real.components}{' complex' * p.is_complex} in "
+            f"{p.nodes.points.shape[1] if p.nodes else 0}D)"
             for layout in layouts.values()
             for p in layout.view.parts
         )

@@ -22,12 +22,13 @@ from fxpils.forms import arguments
 from fxpils.forms.assembly import Assembler
 from fxpils.forms.auxiliary import auxiliary_maps
 from fxpils.forms.compiler import batched_functional, discretize
+from fxpils.forms.complex import Realification
 from fxpils.forms.constraints import Boundary, Condition
 from fxpils.forms.features import boundary_features
 from fxpils.forms.fixed import Frozen, other_coefficients, physics_of
 from fxpils.forms.measures import EntityMaps
 from fxpils.forms.screening import Screen
-from fxpils.forms.spaces import layout_of, mesh_nodes
+from fxpils.forms.spaces import mesh_nodes
 from fxpils.inputs.distribution import Distribution
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Survey, take_survey
@@ -43,6 +44,8 @@ from fxpils.solvers.responses import find_responses
 
 class Problem(BaseProblem):
     """The family of problems ``F(u; v) = 0`` that an operator is to solve.
+
+    If any of its data is complex, then so are the solutions, residuals and functionals.
 
     Args:
         F: The residual form, or a list of them for a block system.
@@ -80,15 +83,19 @@ class Problem(BaseProblem):
             raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
         arguments.check_memory(unknowns)
         self._entity_maps = entity_maps = arguments.as_list(entity_maps or [])
-        self.unknowns, self._varying = unknowns, unknowns | targets
-        blocks = arguments.residual_blocks(F, unknowns)
-        domain = arguments.whole_mesh(blocks.values())
-        layouts = {name: layout_of(name, c, domain) for name, c in self._varying.items()}
-        forms = {
-            name: discretize(form, self._varying, entity_maps) for name, form in blocks.items()
-        }
+        given = list(arguments.residual_blocks(F, unknowns).values())
+        domain = arguments.whole_mesh(given)
+        coefficients = other_coefficients(given, unknowns | targets)
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
+
+        self._real = real = Realification(given, unknowns, inputs or {}, feedback, constraints)
+        self.unknowns, varying = unknowns, real.twins
+        unknowns, targets = ({name: varying[name] for name in x} for x in (unknowns, targets))
+        blocks = dict(zip(unknowns, real.forms(given), strict=True))
+        constraints = {name: real.constraint(c) for name, c in constraints.items()}
+        layouts = {name: real.layout(name, domain) for name in varying}
+        forms = {name: discretize(form, varying, entity_maps) for name, form in blocks.items()}
         support = {name: arguments.input_support(name, forms, constraints) for name in targets}
 
         outputs, geometry = {name: layouts[name] for name in unknowns}, mesh_nodes(domain)
@@ -101,20 +108,20 @@ class Problem(BaseProblem):
             constraints,
             boundary_features(domain, geometry, outputs, constraints),
             feedback,
-            physics_of(list(blocks.values()), self._varying, outputs, geometry),
+            physics_of(list(blocks.values()), varying, outputs, geometry),
         )
         samplers = {
-            name: d.sampler(layouts[name], geometry.periodic) for name, d in (inputs or {}).items()
+            name: d.sampler_for(layouts[name], geometry.periodic)
+            for name, d in (inputs or {}).items()
         }
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
 
-        coefficients = other_coefficients(list(blocks.values()), self._varying)
         self.held_fixed = [*coefficients, *boundary.held_fixed()]
         self._frozen = Frozen(
             coefficients | boundary.fixed_values() | {"The mesh": domain.geometry.x}
         )
         initial = {name: torch.tensor(f.x.array)[None] for name, f in unknowns.items()}
-        preconditioning = None if P is None else arguments.block_rows(P)
+        preconditioning = None if P is None else real.blocks(arguments.block_rows(P))
         assembler = Assembler(
             list(blocks.values()), unknowns, targets, preconditioning, entity_maps
         )
@@ -122,7 +129,9 @@ class Problem(BaseProblem):
             assembler, self.signature, initial, partial(auxiliary_maps, unknowns)
         )
         self.newton = self.solver.newton
-        self._screen = Screen(self.discrete, blocks, self._varying, self.solver, entity_maps)
+        # The sign of a complex coefficient's real part says nothing about ellipticity.
+        elliptic = {} if real.complex_names else blocks
+        self._screen = Screen(self.discrete, elliptic, varying, self.solver, entity_maps)
         set_gauges(Probes(self.discrete, assembler, self.solver.first_iterates))
 
     def check_unchanged(self) -> None:
@@ -169,7 +178,7 @@ class Problem(BaseProblem):
 
     def functional(self, form: ufl.Form) -> Callable[[Given, Given], Tensor]:
         """A UFL functional as a differentiable ``f(solution, inputs)`` with one value a sample."""
-        batched = batched_functional(form, self._varying, self._entity_maps)
+        batched = batched_functional(form, self._real, self._entity_maps)
 
         def evaluate(solution: Given, inputs: Given) -> Tensor:
             solution, inputs = self.checked(solution, inputs)
@@ -218,5 +227,5 @@ class LinearProblem(Problem):
         inputs: Mapping[str, Distribution] | None = None,
         **options: Any,
     ) -> None:
-        F, unknowns = arguments.linear_residual(a, L, u)
+        F, unknowns = arguments.linear_residual(a, L, u, bcs)
         super().__init__(F, unknowns, bcs, inputs, **options)

@@ -38,8 +38,6 @@ REFUSALS = {
     "geometry of a submesh": lambda s: on_facets(s).dx(0) * s.v * ds(s.mesh),
     "Pass entity_maps=": lambda s: on_facets(s) * s.u**2 * s.v * ds(s.mesh),
     "ridge integral": lambda s: s.u * s.v * ufl.Measure("dr"),
-    "complex scalars": lambda s: 1j * s.u * s.v * dx,
-    "complex coefficients": lambda s: fem.Function(s.V, dtype=np.complex128) * s.v * dx,
     "vertex integral": lambda s: function_in(s, ("DG", 1)) * s.v * ufl.dP,
     "several meshes": lambda s: setting().u * s.v * dx(s.mesh),
     "BesselJ": lambda s: ufl.bessel_J(1, s.u) * s.v * dx,

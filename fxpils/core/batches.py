@@ -33,6 +33,11 @@ def on_host(fields: Fields) -> Fields:
     return {name: values.detach().to("cpu", torch.float64) for name, values in fields.items()}
 
 
+def to_complex(fields: Fields, layouts: dict[str, Layout]) -> Fields:
+    """The fields as users see them."""
+    return {name: layouts[name].to_complex(values) for name, values in fields.items()}
+
+
 def chunks(fields: Fields, size: int) -> Iterator[Fields]:
     for start in range(0, max(batch_size(fields), 1), size):
         yield select(fields, slice(start, start + size))
@@ -73,15 +78,20 @@ def checked(given: Mapping[str, Any], layouts: dict[str, Layout], role: str) -> 
     return fields
 
 
-def as_tensor(values: Any, name: str) -> Tensor:
-    """A float32 or float64 tensor from a tensor, an array, a list or a number."""
+def as_tensor(values: Any, name: str, allow_complex: bool = False) -> Tensor:
+    """A tensor in single or double precision from a tensor, an array, a list or a number."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind == "c" and not array.imag.any():
+            array = array.real  # In a complex build of DOLFINx, all data has a complex dtype.
+        if array.dtype.kind not in ("biufc" if allow_complex else "biuf"):
             raise InputError(f"'{name}' holds {array.dtype} values; pass real numbers.")
-        dtype = np.float32 if array.dtype == np.float32 else np.float64
+        wide = np.complex128 if array.dtype.kind == "c" else np.float64
+        dtype = array.dtype if array.dtype in (np.float32, np.complex64) else wide
         return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
     if values.is_complex():
+        if allow_complex:
+            return values
         raise InputError(f"'{name}' holds complex values; pass real numbers.")
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 

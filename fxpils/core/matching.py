@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from numbers import Real
+from numbers import Complex as Number
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def as_fields(given: Given, layouts: dict[str, Layout], wide: bool = False) -> F
     # As in torch, a plain number does not widen the tensors that it comes with.
     arrays = [fields[n] for n, value in given.items() if isinstance(value, Tensor | np.ndarray)]
     for name, value in given.items():
-        if arrays and isinstance(value, int | float):
+        if arrays and isinstance(value, int | float | complex):
             fields[name] = fields[name].to(arrays[0])
     fields = batches.aligned(batches.checked(fields, layouts, "input"))
     batches.check_finite(fields)
@@ -47,7 +47,7 @@ def as_pair(solution: Given, inputs: Given, signature: Signature) -> tuple[Field
         batches.check_names(given, layouts, role)
         converted = {
             # A training step has no time for more.
-            name: x if isinstance(x, Tensor) and x.ndim == 2 else as_field(x, layouts[name], name)
+            name: x if _is_field(x, layouts[name]) else as_field(x, layouts[name], name)
             for name, x in given.items()
         }
         fields |= batches.checked(converted, layouts, role)
@@ -55,14 +55,31 @@ def as_pair(solution: Given, inputs: Given, signature: Signature) -> tuple[Field
     return {n: fields[n] for n in signature.unknowns}, {n: fields[n] for n in signature.inputs}
 
 
+def _is_field(value: Any, layout: Layout) -> bool:
+    """Whether it is a batch as the library holds it, with complex numbers as real pairs."""
+    return (
+        isinstance(value, Tensor) and value.shape[1:] == (layout.size,) and not value.is_complex()
+    )
+
+
 def as_field(value: Any, layout: Layout, name: str) -> Tensor:
-    if isinstance(value, list | tuple) and not all(isinstance(v, Real) for v in value):
-        if all(isinstance(v, Real) or getattr(v, "ndim", None) == 0 for v in value):
+    if not layout.is_complex or _is_field(value, layout):
+        return _as_dofs(value, layout, name, False)
+    values = _as_dofs(value, layout.real, name, True)
+    batches.checked({name: values.real}, {name: layout.real}, "field")
+    return layout.to_real(values)
+
+
+def _as_dofs(value: Any, layout: Layout, name: str, is_complex: bool) -> Tensor:
+    if isinstance(value, list | tuple) and not all(isinstance(v, Number) for v in value):
+        if all(isinstance(v, Number) or getattr(v, "ndim", None) == 0 for v in value):
             # Scalar tensors mean what plain numbers in their place would.
-            value = torch.stack([batches.as_tensor(v, name) for v in value])
+            value = torch.stack([batches.as_tensor(v, name, is_complex) for v in value])
         else:
-            samples = ({name: as_field(sample, layout, name)} for sample in value)
-            return torch.cat([batches.checked(s, {name: layout}, "input")[name] for s in samples])
+            samples = [_as_dofs(sample, layout, name, is_complex) for sample in value]
+            for sample in samples:
+                batches.checked({name: sample.real}, {name: layout}, "input")
+            return torch.cat(samples)
     if hasattr(value, "function_space"):
         value = _from_function(value, layout, name)
     elif hasattr(value, "ufl_shape") and hasattr(value, "value"):
@@ -71,7 +88,13 @@ def as_field(value: Any, layout: Layout, name: str) -> Tensor:
         raise InputError(f"'{name}' is a UFL expression. Interpolate it into a Function first.")
     elif callable(value):
         value = _from_formula(value, layout, name)
-    values = batches.as_tensor(value, name)
+    values = batches.as_tensor(value, name, is_complex)
+    if values.is_complex():
+        return torch.complex(*(_broadcast(part, layout) for part in (values.real, values.imag)))
+    return _broadcast(values, layout)
+
+
+def _broadcast(values: Tensor, layout: Layout) -> Tensor:
     if values.ndim == 1 and layout.size == 1:
         return values[:, None]
     view = layout.view
@@ -84,12 +107,12 @@ def as_field(value: Any, layout: Layout, name: str) -> Tensor:
 
 def _from_formula(formula: Any, layout: Layout, name: str) -> np.ndarray:
     """As in ``Function.interpolate``: from ``x`` of shape (3, points) to (components, points)."""
-    field, first = np.zeros(layout.size), 0
+    field, first = np.zeros(layout.size, complex), 0
     components = sum(part.components for part in layout.view.parts)
     for part, view in zip(layout.parts, layout.view.parts, strict=True):
         points = _nodes(view, name).points
         x = np.pad(points, ((0, 0), (0, 3 - points.shape[1]))).T
-        values = batches.as_tensor(formula(x), name).numpy(force=True)
+        values = batches.as_tensor(formula(x), name, allow_complex=True).numpy(force=True)
         if values.ndim == 0:
             values = np.full((components, len(points)), values)
         if values.size != components * len(points) or values.shape[-1] != len(points):
@@ -104,7 +127,7 @@ def _from_formula(formula: Any, layout: Layout, name: str) -> np.ndarray:
 
 def _from_function(function: Any, layout: Layout, name: str) -> np.ndarray:
     """A DOLFINx ``Function``, whose mesh may be numbered differently."""
-    pieces, field = list(_leaves(function)), np.zeros(layout.size)
+    pieces, field = list(_leaves(function)), np.zeros(layout.size, complex)
     found = [
         math.prod(piece.ufl_shape) if part.element else piece.function_space.dofmap.bs
         for piece, part in zip(pieces, itertools.cycle(layout.parts))
@@ -122,7 +145,7 @@ def _from_function(function: Any, layout: Layout, name: str) -> np.ndarray:
         if not space.element.interpolation_ident:
             raise InputError(f"The Function for '{name}' has another element. Interpolate it.")
         order = match(part, space.tabulate_dof_coordinates(), name, space.dofmap.list)
-        field[part.dofs] = batches.as_tensor(piece.x.array, name).view(-1, part.components)[order]
+        field[part.dofs] = piece.x.array.reshape(-1, part.components)[order]
     return field
 
 

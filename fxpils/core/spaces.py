@@ -164,6 +164,16 @@ class Layout:
         """The layout of the field's real part, and so of the complex values that users see."""
         return Layout([part.real for part in self.parts]) if self.is_complex else self
 
+    def complexified(self) -> "Layout":
+        """The complex layout whose ``real`` this is."""
+        pairs = (np.stack([2 * p.dofs, 2 * p.dofs + 1], axis=-1) for p in self.parts)
+        return Layout(
+            [
+                replace(part, dofs=dofs.reshape(len(dofs), -1), is_complex=True)
+                for part, dofs in zip(self.parts, pairs, strict=True)
+            ]
+        )
+
     def to_complex(self, values: Tensor) -> Tensor:
         """From ``(..., size)`` to what users see: complex numbers, if the field is complex."""
         return torch.complex(values[..., ::2], values[..., 1::2]) if self.is_complex else values

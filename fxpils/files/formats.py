@@ -14,6 +14,7 @@ from fxpils.core.signature import Physics, Signature
 from fxpils.core.spaces import Element, Layout, Part
 from fxpils.files import version1
 from fxpils.files.container import Format, Record
+from fxpils.inputs.distribution import PairSampler
 from fxpils.inputs.fields import GaussianSampler, SineSampler
 from fxpils.inputs.limits import Limits
 from fxpils.inputs.proportion import Proportion
@@ -75,6 +76,7 @@ SAMPLERS = (
     Record("uniform", UniformSampler, "low high index log fixed"),
     Record("rows", RowSampler, "rows"),
     Record("mapped samples", MappedSampler, "source map"),
+    Record("complex samples", PairSampler, "real imaginary"),
 )
 _INTEGRAL = "names program derivatives supports size"
 FORMS = (

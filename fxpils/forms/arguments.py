@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 import ufl
-from dolfinx import fem, mesh
+from dolfinx import default_scalar_type, fem, mesh
+from ufl.algorithms import extract_type
 
 from fxpils import memory
 from fxpils.core.constraints import Constraint
@@ -39,6 +40,11 @@ def _check_ufl(form: Any) -> ufl.Form:
     return form
 
 
+def pinned(form: ufl.Form) -> ufl.Form:
+    """A user's form with its quadrature fixed. It may be complex."""
+    return fix_quadrature(form, keep_complex=True)
+
+
 def split_blocks(form: Any) -> Any:
     """A form on a ``ufl.MixedFunctionSpace`` as its blocks; anything else as it is."""
     mixed = isinstance(form, ufl.Form) and any(a.part() is not None for a in form.arguments())
@@ -48,7 +54,7 @@ def split_blocks(form: Any) -> Any:
 def block_rows(form: Any) -> list[list[ufl.Form | None]]:
     """A bilinear form as rows of blocks, with ``None`` for the empty ones."""
     rows = [as_list(row) for row in as_list(split_blocks(form))]
-    return [[None if is_empty(block) else fix_quadrature(block) for block in row] for row in rows]
+    return [[None if is_empty(block) else pinned(block) for block in row] for row in rows]
 
 
 def named_unknowns(functions: Any) -> dict[str, fem.Function]:
@@ -66,11 +72,10 @@ def named_unknowns(functions: Any) -> dict[str, fem.Function]:
                 "The mesh is distributed over MPI ranks, but each rank needs all of it. Create it "
                 "with MPI.COMM_SELF, as fx.read_mesh does."
             )
-        if u.x.array.dtype != np.float64:
-            kind = "complex scalars" if u.x.array.dtype.kind == "c" else "single precision"
+        if u.x.array.dtype not in (np.float64, np.complex128):
             raise InputError(
-                f"'{name}' has {kind} ({u.x.array.dtype}), but fxpils assembles in float64. Use "
-                "a real build of DOLFINx, and two real fields for a complex one."
+                f"'{name}' has single precision ({u.x.array.dtype}), but fxpils assembles in "
+                "float64. Create the mesh in float64, and Functions in that or complex128."
             )
     return dict(zip(names, unknowns, strict=True))
 
@@ -111,7 +116,7 @@ def residual_blocks(form: Any, unknowns: dict[str, fem.Function]) -> dict[str, u
     for name, u in unknowns.items():
         if not any(u in block.coefficients() for block in blocks):
             raise InputError(f"The unknown '{name}' is not in the form. Pass the one that is.")
-    return {name: fix_quadrature(block) for name, block in zip(unknowns, blocks, strict=True)}
+    return {name: pinned(block) for name, block in zip(unknowns, blocks, strict=True)}
 
 
 def input_targets(
@@ -175,7 +180,9 @@ def check_feedback(
             raise InputError(f"'{unknown}' feeds back into '{name}': put both in the same space.")
 
 
-def linear_residual(a: Any, L: Any, u: Any) -> tuple[list[ufl.Form | None], list[fem.Function]]:
+def linear_residual(
+    a: Any, L: Any, u: Any, bcs: Any = ()
+) -> tuple[list[ufl.Form | None], list[fem.Function]]:
     """The blocks of ``a(u, v) - L(v)``, and the unknowns, which are made if ``u`` is ``None``."""
     rows, loads = block_rows(a), as_list(split_blocks(L))
     if L is None or (isinstance(L, ufl.Form) and len(loads) < len(rows)):
@@ -194,13 +201,15 @@ def linear_residual(a: Any, L: Any, u: Any) -> tuple[list[ufl.Form | None], list
             raise InputError(f"The problem is singular: column {index} of a is empty. Fill it.")
         spaces.append(trials[0].ufl_function_space())
     names = ["u"] if len(spaces) == 1 else [f"u{index}" for index in range(len(spaces))]
+    loads = [None if is_empty(load) else pinned(load) for load in loads]
+    forms = [form for form in (*blocks, *loads) if form is not None]
     if u is None:
-        u = [fem.Function(space, name=name) for space, name in zip(spaces, names, strict=True)]
+        dtype = _scalar_type(forms, as_list(bcs or []))
+        u = [fem.Function(V, name=n, dtype=dtype) for V, n in zip(spaces, names, strict=True)]
     unknowns = list(named_unknowns(u).values())
     if [f.ufl_element() for f in unknowns] != [space.ufl_element() for space in spaces]:
         raise InputError("u must have one Function for each trial space of a, in the same order.")
-    loads = [None if is_empty(load) else fix_quadrature(load) for load in loads]
-    data = [c for form in (*blocks, *loads) if form is not None for c in form.coefficients()]
+    data = [c for form in forms for c in form.coefficients()]
     if any(c is f for c in data for f in unknowns):
         raise InputError(
             "The unknown is also a coefficient of a or L. For a time step, keep the previous state "
@@ -216,3 +225,13 @@ def linear_residual(a: Any, L: Any, u: Any) -> tuple[list[ufl.Form | None], list
         terms += [] if load is None else [-load]
         residual.append(sum(terms[1:], terms[0]) if terms else None)
     return residual, unknowns
+
+
+def _scalar_type(forms: list[ufl.Form], bcs: list[Any]) -> np.dtype:
+    """That of the build, unless something is complex."""
+    dtypes = [c.dtype for form in forms for c in (*form.coefficients(), *form.constants())]
+    given = [bc.g for bc in bcs if isinstance(bc, fem.DirichletBC)]
+    dtypes += [(g.x.array if hasattr(g, "x") else g.value).dtype for g in given]
+    if any(extract_type(form, ufl.classes.ComplexValue) for form in forms):
+        dtypes.append(np.complex128)
+    return np.result_type(default_scalar_type, *dtypes)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 import ufl
 from dolfinx import fem
 from torch import Tensor
@@ -15,14 +16,14 @@ from fxpils.core.maps import SparseMap, Table
 from fxpils.core.residual import BatchedForm, Integral, MatrixTerm, ScaledTerm
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
-from fxpils.forms.arguments import is_empty
+from fxpils.forms.arguments import is_empty, pinned
 from fxpils.forms.assembly import (
     Coefficient,
     assemble_matrix,
     assemble_vector,
-    values_of,
     vector_size,
 )
+from fxpils.forms.complex import Realification
 from fxpils.forms.fixed import Frozen, other_coefficients
 from fxpils.forms.measures import (
     EntityMaps,
@@ -45,13 +46,13 @@ def discretize(
     All of its other coefficients are frozen at their present values. A function on a submesh
     needs its map in ``entity_maps``, and is zero outside the submesh.
     """
-    pinned = fix_quadrature(form)
-    _check(pinned, varying)
+    whole = fix_quadrature(form)
+    _check(whole, varying)
     size = vector_size(form)
     names = {coefficient: name for name, coefficient in varying.items()}
 
     integrals: dict[Affine | None, list[ufl.Integral]] = defaultdict(list)
-    for integral in pinned.integrals():
+    for integral in whole.integrals():
         for kind, part in split(integral.integrand(), names).items():
             if not isinstance(part, ufl.classes.Zero):
                 integrals[kind].append(integral.reconstruct(integrand=part))
@@ -140,32 +141,28 @@ def _check(form: ufl.Form, varying: dict[str, Coefficient]) -> None:
         raise InputError(
             f"One Function or Constant has several of the names {list(varying)}. Name each once."
         )
-    if any(np.iscomplexobj(values_of(x)) for x in (*form.coefficients(), *form.constants())):
-        raise InputError(
-            "The form has complex coefficients, which fxpils does not support. Write the real and "
-            "imaginary parts as two real fields."
-        )
 
 
 def batched_functional(
-    form: ufl.Form, varying: dict[str, Coefficient], entity_maps: EntityMaps = ()
+    form: ufl.Form, real: Realification, entity_maps: EntityMaps = ()
 ) -> Callable[[Fields], Tensor]:
-    """``form`` as a function of the ``varying`` fields, with one value a sample."""
+    """``form`` as a function of the unknowns and inputs, with one value a sample."""
     if is_empty(form) or form.arguments():
         raise InputError(
             "A functional is an integral without test or trial functions. Write it with the "
             "unknown Function, such as ufl.inner(u, u) * ufl.dx."
         )
-    if {*form.coefficients(), *form.constants()}.isdisjoint(varying.values()):
+    if {*form.coefficients(), *form.constants()}.isdisjoint(real.originals.values()):
         raise InputError(
             "The functional has none of the problem's unknowns or inputs. Write it with the "
             "same Functions; a LinearProblem's unknowns are in problem.unknowns."
         )
-    batched = discretize(form, varying, entity_maps)
-    frozen = Frozen(other_coefficients([form], varying))
+    frozen = Frozen(other_coefficients([form], real.originals))
+    parts = [discretize(part, real.twins, entity_maps) for part in real.functional(pinned(form))]
 
     def evaluate(fields: Fields) -> Tensor:
         frozen.check()
-        return batched(fields)[:, 0]
+        values = [part(fields)[:, 0] for part in parts]
+        return torch.complex(*values) if len(values) == 2 else values[0]
 
     return evaluate

@@ -61,8 +61,10 @@ def other_coefficients(
 
 def describe(coefficient: Any, values: np.ndarray) -> str:
     """A Function or Constant, or its C++ object, by its name and those of its values that count."""
+    values = values if values.imag.any() else values.real
     if hasattr(coefficient, "x"):
-        return f"Function '{coefficient.name}' ({values.min():.4g} to {values.max():.4g})"
+        kind, values = ("modulus ", abs(values)) if np.iscomplexobj(values) else ("", values)
+        return f"Function '{coefficient.name}' ({kind}{values.min():.4g} to {values.max():.4g})"
     return f"Constant ({', '.join(f'{value:.4g}' for value in values)})"
 
 
@@ -99,7 +101,7 @@ def _differentiated(forms: Sequence[ufl.Form], unknown: fem.Function, layout: La
         return isinstance(node, classes.Grad) and node.ufl_operands[0] == unknown
 
     sizes = [math.prod(part.shape or ()) for part in layout.parts]
-    owners = np.repeat(np.arange(len(sizes)), sizes)
+    owners = np.tile(np.repeat(np.arange(len(sizes)), sizes), 2 if layout.is_complex else 1)
     used: set[int] = set()
     integrands = [integral.integrand() for form in forms for integral in form.integrals()]
     for node in (node for integrand in integrands for node in unique_post_traversal(integrand)):

@@ -15,12 +15,13 @@ from ufl.algorithms import (
     extract_elements,
     extract_type,
 )
+from ufl.algorithms.apply_algebra_lowering import apply_algebra_lowering
 from ufl.algorithms.apply_derivatives import apply_derivatives
 from ufl.algorithms.apply_function_pullbacks import apply_function_pullbacks
 from ufl.algorithms.apply_integral_scaling import compute_integrand_scaling_factor
 from ufl.algorithms.apply_restrictions import apply_restrictions
-from ufl.algorithms.compute_form_data import preprocess_form
 from ufl.algorithms.domain_analysis import group_form_integrals
+from ufl.algorithms.remove_complex_nodes import remove_complex_nodes
 
 from fxpils.errors import InputError
 
@@ -33,15 +34,18 @@ NO_DERIVATIVE = (
 EntityMaps: TypeAlias = Sequence[mesh.EntityMap]
 
 
-def fix_quadrature(form: ufl.Form) -> ufl.Form:
+def fix_quadrature(form: ufl.Form, keep_complex: bool = False) -> ufl.Form:
     """The same form, with the quadrature rules that FFCx would choose for it written in.
 
     Its parts and its derivatives then use the same points as the whole. Every integral also gets
-    the subdomain data of its type and mesh, as DOLFINx expects.
+    the subdomain data of its type and mesh, as DOLFINx expects. Conjugates and real parts
+    are dropped, unless ``keep_complex``.
     """
     if form.empty():
         return form
-    return ufl.Form([integral for part in by_mesh(form) for integral in _pinned(part)])
+    return ufl.Form(
+        [integral for part in by_mesh(form) for integral in _pinned(part, keep_complex)]
+    )
 
 
 def restricted(form: ufl.Form) -> ufl.Form:
@@ -68,12 +72,14 @@ def mesh_of(form: ufl.Form | ufl.Integral) -> mesh.Mesh:
     return mesh.Mesh(domain.ufl_cargo(), domain)
 
 
-def _pinned(form: ufl.Form) -> list[ufl.Integral]:
+def _pinned(form: ufl.Form, keep_complex: bool) -> list[ufl.Integral]:
     _check_supported(form)
     domain = mesh_of(form)
     data = {kind: _subdomain_data(form, kind) for kind in MEASURES}
+    # UFL's complex mode would refuse to compare coefficients, though their values may be real.
+    form = apply_algebra_lowering(form)
     grouped = group_form_integrals(
-        preprocess_form(form, complex_mode=False),
+        apply_derivatives(form if keep_complex else remove_complex_nodes(form)),
         form.ufl_domains(),
         do_append_everywhere_integrals=False,
     )
@@ -251,11 +257,6 @@ def _check_supported(form: ufl.Form) -> None:
             raise InputError(
                 f"The form has a {integral.integral_type()} integral, which fxpils does not "
                 "support. Write it with dx, ds, dS and dP."
-            )
-        if extract_type(integral, ufl.classes.ComplexValue):
-            raise InputError(
-                "The form has complex scalars, which fxpils does not support. Write the real and "
-                "imaginary parts as two real fields."
             )
         if integral.integral_type() == "vertex" and (
             other_meshes(integral) or any(e.discontinuous for e in extract_elements(integral))

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -22,8 +23,27 @@ Profile: TypeAlias = "ArrayLike | Function | Callable[[np.ndarray], np.ndarray]"
 """A number, one for each component, a ``Function`` or a function of position."""
 
 
+@dataclass(eq=False)
+class PairSampler(Sampler):
+    """Complex values, as real and imaginary parts in turn. The latter may be zero."""
+
+    real: Sampler
+    imaginary: Sampler | None
+
+    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
+        real = self.real.draw(count, rng)
+        imaginary = self.imaginary.draw(count, rng) if self.imaginary else torch.zeros_like(real)
+        return torch.stack([real, imaginary], dim=-1).flatten(1)
+
+
 class Distribution(ABC):
-    """Random values for ``target``, a ``Function`` or ``Constant`` of the form."""
+    """Random values for ``target``, a ``Function`` or ``Constant`` of the form.
+
+    Attributes:
+        is_complex: Whether they have an imaginary part.
+    """
+
+    is_complex = False
 
     def __init__(self, target: Target) -> None:
         from dolfinx import fem
@@ -38,6 +58,12 @@ class Distribution(ABC):
     @abstractmethod
     def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
         """What draws the target's dofs, given its layout and the axes along which they repeat."""
+
+    def sampler_for(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
+        """The same for any layout. Real values may be the first state of a complex problem."""
+        if self.is_complex or not layout.is_complex:
+            return self.sampler(layout, periodic)
+        return PairSampler(self.sampler(layout.real, periodic), None)
 
     @property
     def _components(self) -> int:
@@ -132,12 +158,15 @@ def checked_bounds(
     return positive(low, "low, on a logarithmic scale,") if log else low, high
 
 
-def as_finite(values: Any, what: str) -> np.ndarray:
-    """A float64 copy of a user's numbers, array or tensor."""
+def as_finite(values: Any, what: str, dtype: type = np.float64) -> np.ndarray:
+    """A copy of a user's numbers, array or tensor."""
     if isinstance(values, Tensor):
         values = values.to(torch.promote_types(values.dtype, torch.float64)).numpy(force=True)
     try:
-        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
+        array = np.asarray(values)
+        if array.dtype.kind == "c" and not array.imag.any():
+            array = array.real  # In a complex build of DOLFINx, all data has a complex dtype.
+        array = array.astype(dtype, order="C", casting="same_kind")
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be real numbers, not {values!r:.80}.") from error
     if not np.isfinite(array).all():
@@ -145,10 +174,10 @@ def as_finite(values: Any, what: str) -> np.ndarray:
     return array
 
 
-def as_rows(values: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """A user's samples, each of ``shape`` or flat, as a ``(samples, dofs)`` array."""
-    array, size = as_finite(values, what), math.prod(shape)
+def as_rows(values: Any, shape: tuple[int, ...], what: str, pairs: bool = False) -> np.ndarray:
+    """A user's samples, each of ``shape`` or flat, as real ``(samples, dofs)``, or as ``pairs``."""
+    array, size = as_finite(values, what, np.complex128 if pairs else np.float64), math.prod(shape)
     if array.ndim == 0 or array.shape[1:] not in (shape, (size,)):
         expected = ", ".join(map(str, ("samples", *shape)))
         raise InputError(f"{what} has the shape {array.shape}. Give it the shape ({expected}).")
-    return array.reshape(len(array), size)
+    return array.reshape(len(array), size).view(np.float64)

@@ -15,6 +15,7 @@ from fxpils.inputs.distribution import (
     Distribution,
     FieldDistribution,
     Target,
+    as_finite,
     at_nodes,
     checked_bounds,
     interpolated,
@@ -101,7 +102,9 @@ class PerGroup(FieldDistribution):
             group[part.dofs[nodes_of(part).cells]] = self._group[:, None, None]
         index = np.where(group < 0, -1, group * self._components + layout.view.component_of_dofs)
         low, high = (bound.repeat(self._components) for bound in self._bounds)
-        fixed = at_nodes(self.target.x.array.real.copy(), layout) if (group < 0).any() else None
+        fixed = None
+        if (group < 0).any():
+            fixed = at_nodes(as_finite(self.target.x.array, "The values outside groups"), layout)
         return interpolated(UniformSampler(low, high, index, self._log, fixed), layout)
 
 
