@@ -300,3 +300,11 @@ def test_predictions_come_with_values_at_points(capsys):
         with pytest.raises(SystemExit):
             run(["predict", ".", "in.npz", "other.npz"])
         assert f"the coordinates in '{name}' do not identify them" in capsys.readouterr().err
+
+
+def test_the_loss_sees_a_field_that_only_its_multiplier_holds():
+    problem = zero_mean(8)
+    inputs, loss = problem.sample(4, seed=0, dtype=torch.float64), fx.PreconditionedLoss(problem)
+    exact = problem.solve(inputs)
+    without_u, without_c = (loss(exact | {name: 0 * exact[name]}, inputs) for name in "uc")
+    assert without_u > 1e-3 * without_c

@@ -332,6 +332,16 @@ def _divergences(system: System, stiffness: np.ndarray) -> sp.csr_array | None:
     return total
 
 
+def _shift(block: sp.csr_array, part: Part, system: System) -> np.ndarray:
+    """A mass term, as a share of the diagonal, for components that only a multiplier holds."""
+    if not (part.nodes and part.nodes.tdim) or system.null_modes[part.dofs.ravel()].nnz:
+        return np.zeros(part.dofs.size)
+    constants = np.tile(np.eye(part.components), (len(part.dofs), 1))
+    constants *= system.free[part.dofs].reshape(-1, 1)
+    floats = abs(block @ constants).max(axis=0) < 1e-12 * abs(block).max()
+    return np.outer((part.mass.diagonal() / part.volume) ** (2 / part.nodes.tdim), floats).ravel()
+
+
 def block_norm(system: System, method: Method, schur_weight: float) -> Preconditioner:
     """For a symmetric saddle point: ``method`` on each definite part, a diagonal on the rest."""
     factors = system.row_factors
@@ -349,6 +359,8 @@ def block_norm(system: System, method: Method, schur_weight: float) -> Precondit
         if part not in constraints:
             dofs = part.dofs.ravel()
             block, sizes = matrix[dofs][:, dofs] / units[dofs[0]], (stiffness / units)[dofs]
+            if (shift := _shift(block, part, system)).any():
+                block = sp.csr_array(block + sp.diags_array(shift * sizes))
             cycle = _bridge(block, sizes, method, True, [part], system)
             if not (cycle.symmetric and is_definite(cycle, block)):
                 raise InputError(
