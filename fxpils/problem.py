@@ -81,6 +81,7 @@ class Problem(BaseProblem):
         arguments.check_feedback(feedback, unknowns, targets)
         if not hasattr(horizon, "__index__") or horizon < 1:
             raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
+        arguments.check_dirichlet_types(bcs, unknowns)
         arguments.check_memory(unknowns)
         self._entity_maps = entity_maps = arguments.as_list(entity_maps or [])
         given = list(arguments.residual_blocks(F, unknowns).values())

@@ -184,6 +184,28 @@ def test_other_elements_agree_with_dolfinx(element):
     assert_close(problem.residual({"u": u}, {"f": f, "c": c})["u"][0], assembled(F))
 
 
+def test_a_block_system_with_a_global_multiplier():
+    R = fem.functionspace(SQUARE, basix.ufl.real_element("triangle", ()))
+    u, mean, f = function(name="u"), function(R, "mean"), random()
+    v, w = ufl.TestFunction(P1), ufl.TestFunction(R)
+    F = [inner(grad(u), grad(v)) * dx + inner(mean - f, v) * dx, inner(1j * u - 1, w) * dx]
+    solution = fx.Problem(F, [u, mean], inputs={"f": complex_field(f)}).solve({"f": f})
+    u.x.array[:] = solution["u"][0]
+    assert_close(solution["mean"][0, 0], assembled(f * dx))
+    assert assembled(u * dx).item() == pytest.approx(-1j)
+
+
+def test_a_periodic_condition_ties_complex_values():
+    f, u, v = function(), ufl.TrialFunction(P1), ufl.TestFunction(P1)
+    a, L = inner(grad(u), grad(v)) * dx + 1j * inner(u, v) * dx, inner(f, v) * dx
+    problem = fx.LinearProblem(a, L, bcs=[fx.periodic(P1, 0)], inputs={"f": complex_field(f)})
+    f.x.array[:] = noise(16)
+    points = np.rint(3 * P1.tabulate_dof_coordinates()) % [3, 4, 1]
+    tie = np.eye(12)[np.unique(points, axis=0, return_inverse=True)[1]]
+    exact = tie @ np.linalg.solve(tie.T @ assembled(a) @ tie, tie.T @ assembled(L).numpy())
+    assert_close(problem.solve({"f": f})["u"][0], torch.from_numpy(exact))
+
+
 def test_a_real_initial_state_becomes_complex():
     u, old, v = function(), function(), ufl.TestFunction(P1)
     F = inner(1j * (u - old) + 0.1 * abs(u) ** 2 * u, v) * dx - 0.1 * inner(grad(u), grad(v)) * dx
@@ -220,6 +242,8 @@ def test_what_has_no_complex_meaning_is_refused():
     real = fem.Function(P1, dtype=np.float64)
     with pytest.raises(fx.InputError, match="'u' is real"):
         fx.Problem(inner(real - f, v) * dx, real, inputs=inputs)
+    with pytest.raises(fx.InputError, match="has float64 values"):
+        fx.Problem(inner(u - f, v) * dx, u, [fem.dirichletbc(0.0, LEFT, P1)], inputs)
     with pytest.raises(fx.InputError, match="different objects"):
         fx.Complex(fx.Uniform(f, 0, 1), fx.Uniform(u, 0, 1))
     with pytest.raises(fx.InputError, match="complex values themselves"):

@@ -80,6 +80,21 @@ def named_unknowns(functions: Any) -> dict[str, fem.Function]:
     return dict(zip(names, unknowns, strict=True))
 
 
+def check_dirichlet_types(bcs: list[Any], unknowns: dict[str, fem.Function]) -> None:
+    dtypes = [u.x.array.dtype for u in unknowns.values()]
+    for index, dtype in _dirichlet_types(bcs).items():
+        if dtype not in dtypes:
+            raise InputError(
+                f"bcs[{index}] has {dtype} values, but the unknown is {dtypes[0]}. Give both one "
+                f"dtype, as in fem.dirichletbc(np.{dtypes[0]}(0), ...)."
+            )
+
+
+def _dirichlet_types(bcs: list[Any]) -> dict[int, np.dtype]:
+    given = {index: bc.g for index, bc in enumerate(bcs) if isinstance(bc, fem.DirichletBC)}
+    return {index: (g.x.array if hasattr(g, "x") else g.value).dtype for index, g in given.items()}
+
+
 def check_memory(unknowns: dict[str, fem.Function]) -> None:
     spaces = [u.function_space for u in unknowns.values()]
     per_cell = sum(space.element.space_dimension for space in spaces)
@@ -230,8 +245,7 @@ def linear_residual(
 def _scalar_type(forms: list[ufl.Form], bcs: list[Any]) -> np.dtype:
     """That of the build, unless something is complex."""
     dtypes = [c.dtype for form in forms for c in (*form.coefficients(), *form.constants())]
-    given = [bc.g for bc in bcs if isinstance(bc, fem.DirichletBC)]
-    dtypes += [(g.x.array if hasattr(g, "x") else g.value).dtype for g in given]
+    dtypes += _dirichlet_types(bcs).values()
     if any(extract_type(form, ufl.classes.ComplexValue) for form in forms):
         dtypes.append(np.complex128)
     return np.result_type(default_scalar_type, *dtypes)

@@ -197,6 +197,9 @@ def _function(space: fem.FunctionSpace, name: str, values: np.ndarray) -> fem.Fu
 def _paired_space(space: fem.FunctionSpace) -> fem.FunctionSpace:
     """Two copies of a space, numbered so that its vectors are complex ones in memory."""
     element, dofs = space.ufl_element(), cell_dofs(space)
+    if element.is_real:  # Basix cannot mix these.
+        shape = (*space.value_shape, 2)
+        return fem.functionspace(space.mesh, basix.ufl.real_element(element.cell_type, shape))
     pair = fem.functionspace(space.mesh, basix.ufl.mixed_element([element, element]))
     size = space.dofmap.index_map.size_local * space.dofmap.index_map_bs
     cells = graph.adjacencylist(np.hstack([2 * dofs, 2 * dofs + 1]))._cpp_object
@@ -207,12 +210,12 @@ def _paired_space(space: fem.FunctionSpace) -> fem.FunctionSpace:
 
 
 def _parts(twin: ufl.core.expr.Expr, shape: tuple[int, ...]) -> Pair:
-    """A Constant has them on its last axis, and a mixed element one after the other."""
+    """A mixed element has them one after the other, and anything else on its last axis."""
 
     def part(which: int, *index: int) -> ufl.core.expr.Expr:
         if len(index) < len(shape):
             return ufl.as_tensor([part(which, *index, i) for i in range(shape[len(index)])])
-        if isinstance(twin, fem.Constant):
+        if isinstance(twin, fem.Constant) or not twin.ufl_element().is_mixed:
             return twin[*index, which]
         return twin[int(np.ravel_multi_index((which, *index), (2, *shape)))]
 
