@@ -108,10 +108,14 @@ class Nodes:
         return sp.csr_array(entries, (len(cells), len(self.points)))
 
 
+def same_geometry(a: Nodes, b: Nodes) -> bool:
+    """Points do not tell: a submesh, such as that of all facets, may have every one of them."""
+    return a is b or (np.array_equal(a.cells, b.cells) and np.array_equal(a.points, b.points))
+
+
 def interpolation(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
     """The matrix from values at ``nodes`` to those at other nodes, of the mesh or a submesh."""
-    ours, theirs = nodes.submesh or mesh, target.submesh or mesh
-    if ours is not theirs and not np.array_equal(ours.points, theirs.points):
+    if not same_geometry(nodes.submesh or mesh, target.submesh or mesh):
         return transfer(mesh, nodes, target)
     cells, local = target.owners()
     matrix = nodes.matrix(cells, nodes.basis(target.reference).round(12)[local])

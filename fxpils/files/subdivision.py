@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fxpils.core.cells import Nodes
+from fxpils.core.cells import Nodes, same_geometry
 from fxpils.core.spaces import Layout, Part
 
 # XDMF's linear and quadratic cells: their names, and their nodes' coordinates in halves.
@@ -69,13 +69,9 @@ def meshes_of(mesh: Nodes, spaces: Iterable[Nodes | None]) -> list[Nodes]:
     found: list[Nodes] = []
     for nodes in spaces:
         own = (nodes and nodes.submesh) or mesh
-        same = (other for other in found if _is_same(other, own))
+        same = (other for other in found if same_geometry(other, own))
         found.append(own if own is mesh else next(same, own))
     return found
-
-
-def _is_same(a: Nodes, b: Nodes) -> bool:
-    return np.array_equal(a.cells, b.cells) and np.array_equal(a.points, b.points)
 
 
 def evaluate(
