@@ -1,12 +1,13 @@
-"""The problems of four DOLFINx demos, written as their users would, and trained briefly."""
+"""The problems of some DOLFINx demos, written as their users would, and trained briefly."""
 
 import re
 from pathlib import Path
 
 import basix.ufl
 import numpy as np
+import pytest
 import ufl
-from dolfinx import fem, mesh
+from dolfinx import cpp, fem, mesh
 from mpi4py import MPI
 from ufl import avg, div, dot, dS, dx, grad, inner, jump
 
@@ -78,3 +79,46 @@ def test_the_biharmonic_equation_with_an_interior_penalty():
     bc = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, 1, exterior(grid)), V)
     inputs = {"f": fx.SineSeries(f, modes=2), "rigidity": fx.Uniform(rigidity, 1, 2)}
     assert learned(fx.LinearProblem(a, f * v * dx, bcs=[bc], inputs=inputs)) < 0.5
+
+
+def test_an_unknown_on_all_facets_whose_mesh_has_every_vertex():
+    grid = mesh.create_unit_square(MPI.COMM_SELF, 4, 4)
+    grid.topology.create_entities(1)
+    facets = np.arange(grid.topology.index_map(1).size_local, dtype=np.int32)
+    skeleton, to_grid = mesh.create_submesh(grid, 1, facets)[:2]
+    V, T = (fem.functionspace(m, ("DG", 1)) for m in (grid, skeleton))
+    W = ufl.MixedFunctionSpace(V, T)
+    (u, trace), (v, test), f = ufl.TrialFunctions(W), ufl.TestFunctions(W), fem.Function(V)
+    sides = np.indices((len(V.dofmap.list), 3), np.int32).reshape(2, -1).T.ravel()
+    around = ufl.Measure("ds", grid, subdomain_data=[(1, sides)])(1)
+    a = u * v * dx(grid) + (u - trace) * (v - test) * around
+    inputs = {"f": fx.GaussianField(f, length=0.5)}
+    problem = fx.LinearProblem(a, f * v * dx(grid), inputs=inputs, entity_maps=[to_grid])
+    solution = problem.solve({"f": lambda x: x[0]})
+    assert solution["u1"][0].numpy() == pytest.approx(T.tabulate_dof_coordinates()[:, 0])
+    assert learned(problem) < 0.5
+
+
+def triangle_beside_square():
+    kinds = mesh.CellType.triangle, mesh.CellType.quadrilateral
+    cells = [np.array([1, 4, 3]), np.array([0, 1, 2, 3])]
+    points = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1], [2, 0]])
+    elements = [fem.coordinate_element(kind, 1)._cpp_object for kind in kinds]
+    partitioner = mesh.create_cell_partitioner(mesh.GhostMode.none, 2)
+    both = cpp.mesh.create_mesh(MPI.COMM_SELF, cells, elements, points, partitioner, 2)
+    return mesh.Mesh(both, ufl.Mesh(basix.ufl.element("Lagrange", "triangle", 1, shape=(2,))))
+
+
+def test_a_mesh_of_several_cell_types_is_refused():
+    grid = triangle_beside_square()
+    space = ufl.FunctionSpace(grid.ufl_domain(), basix.ufl.element("Lagrange", "triangle", 1))
+    u, v, f = ufl.TrialFunction(space), ufl.TestFunction(space), fem.Constant(grid, 1.0)
+    with pytest.raises(fx.InputError, match="several types of cell"):
+        fx.LinearProblem(u * v * dx, f * v * dx, inputs={"f": fx.Uniform(f, 1, 2)})
+
+
+def test_a_linear_problem_in_single_precision_is_refused():
+    V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_SELF, 2, np.float32), ("Lagrange", 1))
+    u, v, f = ufl.TrialFunction(V), ufl.TestFunction(V), fem.Function(V, dtype=np.float32)
+    with pytest.raises(fx.InputError, match="single precision"):
+        fx.LinearProblem(u * v * dx, f * v * dx, inputs={"f": fx.Uniform(f, 1, 2)})

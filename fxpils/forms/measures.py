@@ -245,6 +245,13 @@ def _subdomain_data(form: ufl.Form, kind: str) -> Any:
 
 def _check_supported(form: ufl.Form) -> None:
     domain = mesh_of(form)
+    if len(domain.topology.entity_types[-1]) > 1:
+        raise InputError("The mesh has several types of cell. Use a mesh with one.")
+    if domain.geometry.x.dtype != np.float64:
+        raise InputError(
+            "The mesh has single precision, but fxpils assembles in double. Create it with "
+            "dtype=np.float64; the network trains in float32 all the same."
+        )
     if domain.basix_cell().name in ("prism", "pyramid"):
         raise InputError(
             f"The mesh has {domain.basix_cell().name} cells, which fxpils does not support. Use "
