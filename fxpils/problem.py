@@ -59,6 +59,7 @@ class Problem(BaseProblem):
 
     Attributes:
         unknowns: The unknown Functions by name.
+        inputs: The Functions and Constants that vary, likewise.
         newton: The reference solver, which counts its ``iterations``.
     """
 
@@ -91,7 +92,7 @@ class Problem(BaseProblem):
         constraints = boundary.constraints()
 
         self._real = real = Realification(given, unknowns, inputs or {}, feedback, constraints)
-        self.unknowns, varying = unknowns, real.twins
+        self.unknowns, self.inputs, varying = unknowns, targets, real.twins
         unknowns, targets = ({name: varying[name] for name in x} for x in (unknowns, targets))
         blocks = dict(zip(unknowns, real.forms(given), strict=True))
         constraints = {name: real.constraint(c) for name, c in constraints.items()}
