@@ -74,7 +74,7 @@ def typical(problem: fx.Problem, survey: Fields) -> tuple[Fields, System]:
     """The solution for the median input, and its Jacobian."""
     inputs = batches.median(survey)
     solution = problem.solve(inputs)
-    return solution, problem.solver.linearize(solution, inputs)
+    return solution, problem.linearize(solution, inputs)
 
 
 class Anderson:

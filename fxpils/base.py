@@ -20,6 +20,7 @@ from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.core.stepping import check_roll_out
+from fxpils.core.system import System
 from fxpils.errors import InputError, SolveError
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Survey
@@ -61,6 +62,10 @@ class BaseProblem(ABC):
         start, inputs = self.on_host(unguessed if guess is None else guess, inputs)
         solution = self.solver.solve(inputs, None if guess is None else start)
         return batches.to_complex(solution, self.signature.unknowns)
+
+    def linearize(self, solution: Given, inputs: Given) -> System:
+        """The Jacobian, averaged over a batch."""
+        return self.solver.linearize(*self.on_host(solution, inputs))
 
     def trajectory(self, inputs: Given, steps: int) -> list[Fields]:
         """The finite-element solution after each of ``steps`` time steps."""

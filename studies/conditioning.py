@@ -40,9 +40,7 @@ class Condition(NamedTuple):
 
     def measure(self) -> float:
         problem = problem_of(self.spec)
-        system = problem.solver.linearize(
-            *(batches.select(f, [0]) for f in problem.survey().typical())
-        )
+        system = problem.linearize(*(batches.select(f, [0]) for f in problem.survey().typical()))
         inverse = norm = None
         if self.loss == "blend":
             inverse = Blend(problem, self.value)

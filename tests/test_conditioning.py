@@ -61,7 +61,7 @@ def test_a_block_norm_cannot_serve_as_an_inverse():
 def test_the_papers_stokes_condition_numbers():
     problem = stokes()
     signature = problem.signature
-    system = problem.solver.linearize(*draw(problem, 1))
+    system = problem.linearize(*draw(problem, 1))
     assert (signature.size, np.count_nonzero(~system.free)) == (9031, 568)
     velocity, pressure = (part.dofs.ravel() for part in system.parts)
     laplacian = Direct(system.regular(pin=False)[velocity][:, velocity])

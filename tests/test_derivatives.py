@@ -117,7 +117,7 @@ def test_a_body_that_bends_gets_modes_and_its_strains_right():
 def test_many_independent_loads_get_no_modes_and_no_further_solves():
     from fxpils.problems.poisson import poisson
 
-    responses = poisson(17).responses
+    responses = poisson(17).survey().responses
     assert not responses.modes and responses.solves == 4
 
 

@@ -135,7 +135,7 @@ def test_a_saved_metric_needs_no_petsc(tmp_path):
     script = """
 import sys
 sys.modules.update(petsc4py=None, dolfinx=None)
-from fxpils.files.problem import PROBLEM
+from fxpils.files.formats import PROBLEM
 from fxpils.files.container import Format
 for metric, residual, inputs, expected in Format("metric", 1, PROBLEM.records).read("metrics.h5"):
     print(metric.replayed()(residual, inputs).allclose(expected, rtol=1e-10, atol=0))

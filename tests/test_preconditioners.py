@@ -50,7 +50,7 @@ class Dense(fx.LinearMap):
 
 
 def jacobian(problem):
-    return problem.solver.linearize(*draw(problem, 1)).jacobian.toarray()
+    return problem.linearize(*draw(problem, 1)).jacobian.toarray()
 
 
 @pytest.mark.parametrize("case", CHOICES)
@@ -183,7 +183,7 @@ def test_refresh_follows_the_state(replay):
         draw(problem, 1),
     )
     far = {"u": 0 * noise["u"] + 20}
-    system = problem.solver.linearize(far, inputs)
+    system = problem.linearize(far, inputs)
     error = system.admissible(noise["u"])
 
     def missed():

@@ -205,10 +205,10 @@ def test_a_preconditioning_form_follows_its_coefficients(square):
     s = square()
     P, inputs = s.c * ufl.TrialFunction(s.V) * s.v * dx, {"f": fx.Uniform(s.f, 0, 1)}
     problem = fx.Problem((s.laplace - s.f * s.v) * dx, s.u, [s.wall], inputs, P=P)
-    point = problem.on_host({"u": np.zeros((1, 49))}, draw(problem, 1))
-    before = problem.solver.linearize(*point).surrogate.jacobian.sum()
+    point = {"u": np.zeros((1, 49))}, draw(problem, 1)
+    before = problem.linearize(*point).surrogate.jacobian.sum()
     s.c.value = 3
-    assert problem.solver.linearize(*point).surrogate.jacobian.sum() == pytest.approx(3 * before)
+    assert problem.linearize(*point).surrogate.jacobian.sum() == pytest.approx(3 * before)
 
 
 def test_a_rod_with_a_varying_modulus():

@@ -51,7 +51,7 @@ def test_a_one_point_rule_beside_another(square, rules):
     inputs = problem.sample(1, seed=0, dtype=torch.float64)
     solution = problem.solve(inputs)
     s.k.x.array[:], s.u.x.array[:] = inputs["k"][0], solution["u"][0]
-    matrix, load, system = by_dolfinx(a), by_dolfinx(L), problem.solver.linearize(solution, inputs)
+    matrix, load, system = by_dolfinx(a), by_dolfinx(L), problem.linearize(solution, inputs)
     np.testing.assert_allclose(solution["u"][0], np.linalg.solve(matrix, load), rtol=1e-10)
     np.testing.assert_allclose(system.jacobian.toarray(), matrix, atol=1e-12)
     np.testing.assert_allclose(system.surrogate.jacobian.toarray(), by_dolfinx(P), atol=1e-12)
@@ -74,7 +74,7 @@ def test_threads_get_what_one_thread_gets(square):
             problem.scales["u"].scale,
             problem.trajectory(inputs, 2),
             problem.estimate_error(state, inputs),
-            problem.solver.linearize(state, inputs).jacobian.toarray(),
+            problem.linearize(state, inputs).jacobian.toarray(),
             torch.autograd.grad(loss(state, inputs), state["u"]),
         )
 
@@ -104,7 +104,7 @@ def test_every_call_takes_what_an_operator_takes(square):
             problem.trajectory(inputs, 2),
             problem.residual(state, inputs),
             problem.estimate_error(state, inputs),
-            problem.solver.linearize(state, inputs).jacobian.toarray(),
+            problem.linearize(state, inputs).jacobian.toarray(),
             energy(state, inputs),
         )
 

@@ -66,9 +66,7 @@ def test_factors_follow_a_jacobian_that_changes_its_kind(
     problem, inverse = transport(square(16), sign), None
     right = np.random.default_rng(0).standard_normal(problem.signature.size)
     for c, k in cases:
-        system = problem.solver.linearize(
-            {"u": right[None]}, {"c": [[c]], "k": k + 0 * right[None]}
-        )
+        system = problem.linearize({"u": right[None]}, {"c": [[c]], "k": k + 0 * right[None]})
         inverse = inverse or Factorisation(system)
         inverse.update(system)
         matrix = system.regular(pin=True)

@@ -236,7 +236,7 @@ def test_a_singular_sample_is_left_out_of_its_step(square):
     problem = fx.Problem((s.c * s.laplace - s.f * s.v) * ufl.dx, s.u, [s.wall], inputs)
     loss, zero = fx.PreconditionedLoss(problem), {"u": torch.zeros(1, 49)}
     norm = solution_norm(problem.signature, problem.scales)
-    loss.metric = IndividualMetric(lambda sample: problem.solver.linearize(zero, sample), norm, 100)
+    loss.metric = IndividualMetric(lambda sample: problem.linearize(zero, sample), norm, 100)
     cut = 0.3
     operator = train(problem, loss=loss, steps=60, rate=0.1)
     assert operator.metrics["skipped_samples"] > 60 and operator.metrics["skipped_steps"] == 0

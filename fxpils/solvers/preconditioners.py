@@ -86,7 +86,11 @@ HYPRE = Method(
 )
 
 
-AUXILIARY = Method("auxiliary-space cycle (AMS or ADS)", {"pc_type": "hypre"})
+# Their default cycles need a map for each component, and petsc4py crashes on a list of those.
+AUXILIARY = Method(
+    "auxiliary-space cycle (AMS or ADS)",
+    {f"pc_hypre_{kind}_cycle_type": 1 for kind in ("ams", "ads", "ads_ams")},
+)
 LU = Method(
     "LU factorisation",
     # The default workspace has too little room for a saddle point's delayed pivots.
@@ -189,7 +193,7 @@ def _bridge(
     """``method`` on ``matrix``, which is the block of the Jacobian that belongs to ``parts``."""
     if method is AUXILIARY and needs_auxiliary(parts[0]) and system.auxiliary:
         maps = system.auxiliary(parts[0].name)
-        solver = PetscSolver(matrix, {}, auxiliary=maps)
+        solver = PetscSolver(matrix, method.options, auxiliary=maps)
         return PetscMap(solver, Inspector(matrix, stiffness))
     method = HYPRE if method is AUXILIARY else method
     if method is GAMG and all(p.nodes and p.nodes.tdim == 3 and p.nodes.degree <= 1 for p in parts):

@@ -17,6 +17,7 @@ from fxpils.inputs.survey import FIRST_SOLVES, MOST_SOLVES, Responses, Survey
 from fxpils.solvers.factorisation import Factorisation, can_factorise
 from fxpils.solvers.metric import solution_norm
 from fxpils.solvers.modes import Decomposition
+from fxpils.solvers.preconditioners import needs_auxiliary
 
 MOST_STATES = 64
 MOST_SWEEPS = 12
@@ -46,7 +47,8 @@ def find_responses(survey: Survey) -> Responses:
     decomposition = Decomposition(survey, inputs, states)
     is_soft = decomposition.is_soft()
     few = sum(map(_dimension, positions)) <= FEW_NUMBERS
-    wants_modes = is_soft or few
+    # Smooth values do not reach what an edge or face element adds to a nodal one.
+    wants_modes = is_soft or few or any(map(needs_auxiliary, signature.stacked_parts()))
     if survey.is_linear and not wants_modes:
         return Responses(inputs, states, spent, {})
     if not (chosen := _spread_out(torch.cat(positions, dim=1), count, total - count)):

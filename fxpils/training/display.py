@@ -137,7 +137,7 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"Error of {name}", text
         if (slope := metrics.get("gradient_error", {}).get(name)) is not None:
             yield (
-                "  its gradient",
+                f"  its {metrics.get('derivative', {}).get(name, 'gradient')}",
                 f"{slope:.2%} mean, {metrics['worst_gradient_error'][name]:.2%} worst",
             )
     for name, errors in metrics.get("error_by_step", {}).items():

@@ -80,6 +80,8 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
         metrics = evaluation.metrics() | _novelty(trainer, _joined(ranks.collect(keys)))
         failure = explain_failure(trainer, evaluation, _joined(ranks.collect(sizes)))
         trainer.history.note_test(failure, step)
+        parts = trainer.problem.signature.stacked_parts()
+        metrics["derivative"] = {p.name: p.element.derivative for p in parts if p.element}
         metrics["failed"] = False
     if reasons := [reason for share in ranks.collect(failures) for reason in share]:
         tested = metrics.setdefault("tested_samples", 0)
