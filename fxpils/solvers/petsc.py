@@ -191,6 +191,8 @@ def _set_auxiliary(pc: PETSc.PC, maps: Auxiliary) -> None:
     pc.setHYPREDiscreteGradient(_aij(maps.gradient))
     if maps.curl is not None:
         pc.setHYPREDiscreteCurl(_aij(maps.curl))
+        # PETSc insists on coordinates, which hypre does not read when it has the maps.
+        pc.setCoordinates(np.zeros((maps.gradient.shape[1], 3)))
     to_faces = None if maps.to_faces is None else _aij(maps.to_faces)
     dimension = maps.to_edges.shape[1] // maps.gradient.shape[1]
     pc.setHYPRESetInterpolations(dimension, to_faces, None, _aij(maps.to_edges), None)
