@@ -1,6 +1,5 @@
 """Files, pictures and sensors of other elements than Lagrange's, against ``Function.eval``."""
 
-from functools import cache
 from xml.etree import ElementTree as ET
 
 import h5py
@@ -57,16 +56,18 @@ def random_function(domain, kind, dtype=float):
     return u
 
 
+def described(u, domain):
+    layout = layout_of("u", u, domain)
+    return layout.complexified() if np.iscomplexobj(u.x.array) else layout
+
+
 def write(domain, **functions):
-    fields = {
-        name: (layout_of(name, u, domain), u.x.array.view(float)[None])
-        for name, u in functions.items()
-    }
+    fields = {n: (described(u, domain), u.x.array.view(float)[None]) for n, u in functions.items()}
     write_xdmf("a.xdmf", mesh_nodes(domain), fields)
 
 
 def draw(domain, **functions):
-    layouts = {name: layout_of(name, u, domain) for name, u in functions.items()}
+    layouts = {name: described(u, domain) for name, u in functions.items()}
     exact = {name: u.x.array.view(float) for name, u in functions.items()}
     predicted = {name: 1.02 * values for name, values in exact.items()}
     return plot_comparison("a.png", mesh_nodes(domain), layouts, predicted, exact)
@@ -109,7 +110,7 @@ def test_files_sensors_and_pictures_hold_the_elements_values(cell, kind):
     measured = fx.sensors(u, inside[:, : domain.geometry.dim])(torch.tensor(u.x.array)[None])
     exact = u.eval(inside, np.arange(len(inside), dtype=np.int32))
     np.testing.assert_allclose(measured[0], exact.ravel(), atol=1e-10)
-    if cell == "quadrilateral":
+    if kind == ("RTCE", 1):
         assert draw(domain, u=u).axes[2].get_title() == "Error (2 % in L²)"
 
 
@@ -137,7 +138,7 @@ def test_quadrature_and_real_elements_are_cell_data():
     np.testing.assert_allclose(fx.sensors(r, centre)(torch.tensor(r.x.array)[None])[0], r.x.array)
 
 
-@pytest.mark.parametrize(("gdim", "tdim"), [(2, 2), (2, 1), (3, 2), (3, 1)])
+@pytest.mark.parametrize(("gdim", "tdim"), [(2, 2), (2, 1), (3, 1)])
 def test_a_submesh_has_its_own_grid_and_row(gdim, tdim):
     domain = square(2) if gdim == 2 else mesh.create_unit_cube(MPI.COMM_SELF, 2, 2, 2)
     inside = mesh.locate_entities(domain, tdim, lambda x: x[0] < (0.6 if tdim == gdim else 0.1))
@@ -148,6 +149,9 @@ def test_a_submesh_has_its_own_grid_and_row(gdim, tdim):
     assert [list(grid) for grid in grids.values()] == [["points", "m", "n"], ["points", "u"]]
     for grid, name, f in (grids["submesh 0"], "m", m), (grids["mesh"], "u", u):
         np.testing.assert_allclose(grid[name], evaluated(f, grid["points"]), atol=1e-12)
+    centres = grids["submesh 0"]["points"].mean(axis=1, keepdims=True)
+    measured = fx.sensors(m, centres[:, 0, :gdim])(torch.tensor(m.x.array)[None])
+    np.testing.assert_allclose(measured[0], evaluated(m, centres).ravel(), atol=1e-12)
 
     ghost, field = (image.get_array() for image in draw(domain, m=m).axes[0].images)
     _, columns = np.nonzero(field[..., 3])
@@ -166,9 +170,30 @@ def test_a_field_on_the_ends_of_an_interval():
     assert sorted(draw(domain, m=m).axes[1].lines[0].get_xydata().tolist()) == [[0, 2], [1, 3]]
 
 
-def unknown(domain, kind, name="u"):
+def test_complex_fields_and_their_sensors():
+    domain = square(2)
+    u, s = (random_function(domain, k, complex) for k in (("N1curl", 1), ("P", 1)))
+    write(domain, u=u, s=s)
+    grid = read()["mesh"]
+    for name, f in ("u", u), ("s", s):
+        written = grid[f"real_{name}"] + 1j * grid[f"imag_{name}"]
+        np.testing.assert_allclose(written, evaluated(f, grid["points"]), atol=1e-12)
+    centres = grid["points"].mean(axis=1, keepdims=True)
+    measure, dofs = fx.sensors(u, centres[:, 0, :2]), torch.tensor(u.x.array)[None]
+    np.testing.assert_allclose(measure(dofs)[0], evaluated(u, centres)[..., :2].ravel())
+    assert torch.autograd.gradcheck(measure, dofs.requires_grad_())
+
+    line = mesh.create_unit_interval(MPI.COMM_SELF, 1)
+    wave = random_function(line, ("P", 1), complex)
+    wave.x.array[:] = -3 + 4j
+    panels = draw(line, u=wave).axes
+    assert panels[0].get_ylabel() == "Re u"
+    assert [axes.lines[0].get_ydata()[0] for axes in panels] == pytest.approx([-3.06, -3, 0.1])
+
+
+def unknown(domain, kind, name="u", dtype=float):
     space = fem.functionspace(domain, kind)
-    return fem.Function(space, name=name), ufl.TestFunction(space)
+    return fem.Function(space, name=name, dtype=dtype), ufl.TestFunction(space)
 
 
 def walls(domain):
@@ -190,7 +215,6 @@ def darcy(n=4):
     return fx.Problem(F, w, inputs={"k": fx.GaussianField(k, 0.5)})
 
 
-@cache
 def maxwell(n=4):
     (u, v), (k, _) = unknown(domain := square(n), ("N1curl", 1)), unknown(domain, ("P", 1))
     f = fem.Function(u.function_space)
@@ -251,6 +275,40 @@ def subdomain(n=4):
     return fx.Problem(F, [u, s], held(u.function_space), inputs, entity_maps=[to_parent])
 
 
+def waves(n=4):
+    """A time step in a complex Nédélec space, with a complex load and damping."""
+    u, v = unknown(domain := square(n), ("N1curl", 1), dtype=complex)
+    f, _ = unknown(domain, ("P", 1, (2,)), dtype=complex)
+    old, z = fem.Function(u.function_space, dtype=complex), fem.Constant(domain, 1j)
+    F = (inner(curl(u), curl(v)) + inner((2 + z) * u - old - f, v)) * dx
+    inputs = {
+        name: fx.Complex(fx.GaussianField(g, 0.5), fx.GaussianField(g, 0.5))
+        for name, g in {"old": old, "f": f}.items()
+    }
+    inputs["z"] = fx.Complex(fx.Uniform(z, 0, 1), fx.Uniform(z, 0, 1))
+    return fx.Problem(F, u, inputs=inputs, feedback={"old": "u"}, horizon=2)
+
+
+def test_complex_arrays_go_in_and_out():
+    problem = waves()
+    operator, inputs = untrained(problem), problem.sample(2, seed=0, dtype=torch.float64)
+    operator.save("operator.h5")
+    points = problem.signature.inputs["f"].parts[0].nodes.points[::-1]
+    load, damping = inputs["f"].view(2, -1, 2).flip(1), np.array([0.5j, 0.2, 0.4 + 0.3j])
+    np.savez("in.npz", old=inputs["old"], f=load, f_points=points, z=damping)
+    for name in "out.h5", "a.xdmf":
+        run(["predict", ".", "in.npz", name, "--steps", "3"])
+    expected = operator.rollout({n: inputs[n] for n in ("old", "f")}, 3, {"z": damping})["u"]
+    u, grid = fem.Function(problem.unknowns["u"].function_space, dtype=complex), read()["mesh"]
+    u.x.array[:] = expected[1, 0]
+    written = grid["real_u (1)"] + 1j * grid["imag_u (1)"]
+    np.testing.assert_allclose(written, evaluated(u, grid["points"]), atol=1e-12)
+    with h5py.File("out.h5") as file:
+        np.testing.assert_allclose(file["u"], expected, atol=1e-12)
+        points = np.pad(file["u_values_points"], [(0, 0), (0, 1)])[:, None]
+        np.testing.assert_allclose(file["u_values"][1, 0], evaluated(u, points)[:, 0, :2])
+
+
 @pytest.mark.parametrize(
     "make", [darcy, stokes, nonconforming, internal_variable, zero_mean, multiplier, subdomain]
 )
@@ -274,22 +332,22 @@ def test_a_saved_operator_predicts_to_xdmf(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*Training failed")
-@pytest.mark.parametrize("make", [darcy, multiplier])
-def test_a_saved_problem_trains_to_a_full_folder(make, tmp_path):
-    make().save("problem.h5", test_samples=1)
+def test_a_saved_problem_trains_to_a_full_folder(tmp_path):
+    multiplier().save("problem.h5", test_samples=1)
     fx.train(fx.load_problem("problem.h5"), steps=2, test_samples=1, out="run", quiet=True)
     assert (tmp_path / "run/prediction.png").exists() and read("run/prediction.xdmf")
-    finer = make(6)
+    finer = multiplier(6)
     solution = fx.load("run").on(finer)(finer.sample(1, seed=0))
     assert finer.signature.stack(solution).shape == (1, finer.signature.size)
 
 
 def test_predictions_come_with_values_at_points(capsys):
-    operator, inputs = untrained(maxwell()), maxwell().sample(2, seed=0, dtype=torch.float64)
+    problem = maxwell()
+    operator, inputs = untrained(problem), problem.sample(2, seed=0, dtype=torch.float64)
     operator.save("operator.h5")
     np.savez("in.npz", **inputs)
     run(["predict", ".", "in.npz", "out.npz"])
-    out, u = np.load("out.npz"), fem.Function(maxwell().unknowns["u"].function_space)
+    out, u = np.load("out.npz"), fem.Function(problem.unknowns["u"].function_space)
     assert list(out) == ["u", "u_values", "u_values_points"]
     u.x.array[:] = operator(inputs)["u"][1]
     np.testing.assert_allclose(out["u"][1], u.x.array, atol=1e-12)

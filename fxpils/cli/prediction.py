@@ -109,13 +109,7 @@ def _read(path: Path, names: list[str]) -> Arrays:
 
 def _numbers(file: Any, size: int) -> Arrays:
     memory.require(3 * size, "Reading the inputs", "Split them over several files.")
-    return {name: _as_floats(file[name][...], name) for name in file}
-
-
-def _as_floats(values: np.ndarray, name: str) -> np.ndarray:
-    if np.iscomplexobj(values):
-        return values.astype(np.complex64 if values.itemsize == 8 else np.complex128, copy=False)
-    return batches.as_tensor(values, name).numpy()
+    return {n: batches.as_tensor(file[n][...], n, allow_complex=True).numpy() for n in file}
 
 
 def _without_coordinates(arrays: Arrays, signature: Signature) -> list[str]:

@@ -45,9 +45,11 @@ def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
     gdim = domain.geometry.dim
     if given.shape[1:] != (gdim,) or not given.size or not np.isfinite(given).all():
         raise InputError(f"The sensors should be finite coordinates, (points, {gdim}).")
+    if not domain.topology.dim:
+        raise InputError(f"'{function.name}' lives on points. Read its dofs, which are its values.")
     cells, reference = locate(domain, given)
 
-    layout, rows = layout_of(function.name, function).real, []
+    layout, rows = layout_of(function.name, function), []
     for part, (_, space) in zip(layout.parts, leaves("", function.function_space), strict=True):
         if space.ufl_element().is_real:
             weights = sp.csr_array(np.ones((len(given), 1)))
