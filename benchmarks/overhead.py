@@ -20,7 +20,7 @@ import tyro
 import fxpils as fx
 from benchmarks.measure import print_table, seconds
 from benchmarks.problems import from_script
-from fxpils.losses.supervised import SupervisedLoss
+from fxpils import SupervisedLoss
 from fxpils.networks.network import network_class
 from fxpils.problems.allen_cahn import allen_cahn
 from fxpils.problems.paper import NETWORKS

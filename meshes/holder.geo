@@ -9,7 +9,8 @@ Box(5) = {-0.012, -0.012, -0.014, 0.024, 0.024, 0.022};
 Box(6) = {-0.04, -0.02, 0.014, 0.08, 0.04, 0.01};
 BooleanFragments{Volume{1}; Delete;}{Volume{4:6}; Delete;}
 
-Physical Volume("iron") = {4, 6};
+Physical Volume("yoke") = {4};
+Physical Volume("workpiece") = {6};
 Physical Volume("magnet") = {5};
 Physical Volume("air") = {7};
 Physical Surface("outer") = CombinedBoundary{Volume{:};};

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 import tyro
 
+from fxpils import InputError
 from fxpils.cli.failures import reported
-from fxpils.errors import InputError
 from studies import comparisons, conditioning, sweeps
 from studies.runner import Runner
 from studies.sizes import QUICK, Sizes

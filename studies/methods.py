@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import fxpils as fx
-from fxpils.core.maps import LinearMap, TwoWayMap
+from fxpils import LinearMap
+from fxpils.core.maps import TwoWayMap
 
 
 class Method(NamedTuple):

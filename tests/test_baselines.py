@@ -9,9 +9,7 @@ import ufl
 from torch.func import jacrev, vmap
 
 import fxpils as fx
-from fxpils import baselines
-from fxpils.networks.deeponet import DeepONet
-from fxpils.operator import Operator
+from fxpils import DeepONet, Operator, baselines
 from fxpils.problems.paper import BENCHMARKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training failed")

@@ -11,7 +11,7 @@ from mpi4py import MPI
 from scipy import stats
 
 import fxpils as fx
-from fxpils.errors import InputError
+from fxpils import InputError
 from fxpils.forms.spaces import layout_of
 from fxpils.inputs import fields
 

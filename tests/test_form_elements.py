@@ -9,9 +9,8 @@ from dolfinx import fem, mesh
 from form_checks import check, check_assembler, make_mesh, setting, tags
 from ufl import avg, curl, div, dP, dS, ds, dx, exp, grad, inner, sin
 
-from fxpils.errors import InputError
+from fxpils import InputError, point_source
 from fxpils.forms.assembly import assemble_matrix, assemble_vector
-from fxpils.forms.sources import point_source
 
 
 def function_in(domain, element):

@@ -9,7 +9,7 @@ from form_checks import setting, tags
 from mpi4py import MPI
 from ufl import ds, dx
 
-from fxpils.errors import InputError
+from fxpils import InputError
 from fxpils.forms.compiler import discretize
 
 

@@ -12,10 +12,9 @@ from hypothesis.extra.numpy import arrays
 from mesh_tools import SQUARE, total, written
 from pytest import approx
 
+from fxpils import InputError, read_mesh
 from fxpils.cli.commands import run
-from fxpils.errors import InputError
 from fxpils.meshes.raw import find_rows
-from fxpils.meshes.read import read_mesh
 
 FILES = Path(__file__).parent / "meshes"
 AREA = 1 - 4 * 0.2**2 * np.sin(np.pi / 4)

@@ -12,9 +12,8 @@ from mesh_tools import SQUARE, total, written
 from mpi4py import MPI
 from pytest import approx
 
-from fxpils.errors import InputError
+from fxpils import InputError, read_mesh
 from fxpils.meshes.geometry import entity_measures
-from fxpils.meshes.read import read_mesh
 
 OBSTACLE = Path(__file__).parents[1] / "meshes" / "obstacle.geo"
 OCC = 'SetFactory("OpenCASCADE");\n'

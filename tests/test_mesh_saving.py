@@ -6,8 +6,7 @@ import pytest
 from mesh_tools import SQUARE, total, written
 from pytest import approx
 
-from fxpils.errors import InputError
-from fxpils.meshes.read import read_mesh
+from fxpils import InputError, read_mesh
 
 PLATE = 'SetFactory("OpenCASCADE");\nRectangle(1) = {0, 0, 0, 40, 10};\n'
 

@@ -10,9 +10,8 @@ from mesh_tools import total
 from mpi4py import MPI
 from pytest import approx
 
+from fxpils import InputError, read_mesh
 from fxpils.cli.commands import run
-from fxpils.errors import InputError
-from fxpils.meshes.read import read_mesh
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 
 import fxpils as fx
-from fxpils.networks.fno import FNO, FourierLayer, FourierTransform
-from fxpils.networks.gaot import GAOT, Neighbours, NeighbourSum, PatchTransformer
+from fxpils import FNO, GAOT
+from fxpils.networks.fno import FourierLayer, FourierTransform
+from fxpils.networks.gaot import Neighbours, NeighbourSum, PatchTransformer
 from fxpils.networks.network import network_class
 from fxpils.networks.nodal import Pointwise
 from fxpils.problems.paper import NETWORKS

@@ -14,10 +14,10 @@ from dolfinx import fem, mesh
 from dolfinx.cpp.io import perm_vtk
 from mpi4py import MPI
 
+from fxpils import InputError, plot_curves
 from fxpils.core.cells import Nodes
 from fxpils.core.spaces import Layout, Part
-from fxpils.errors import InputError
-from fxpils.files.pictures import plot_comparison, plot_curves
+from fxpils.files.pictures import plot_comparison
 from fxpils.files.raster import Raster
 from fxpils.files.subdivision import Refinement
 from fxpils.files.xdmf import write_xdmf

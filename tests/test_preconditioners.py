@@ -8,9 +8,9 @@ from dolfinx import fem
 from small_problems import beam, box, clamp, dense_condition, draw, flow, hessian_spectrum, scalar
 
 import fxpils as fx
+from fxpils import SupervisedLoss
 from fxpils.core import batches
 from fxpils.losses.selection import select_loss
-from fxpils.losses.supervised import SupervisedLoss
 
 CHOICES = {
     "elliptic": ("GAMG V-cycle, in the dual", lambda: scalar(16, 16)),
