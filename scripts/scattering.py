@@ -9,7 +9,7 @@ from ufl import grad, inner
 import fxpils as fx
 
 
-def scattering(cells: int = 32, wavelengths: float = 3) -> fx.Problem:
+def scattering(cells: int = 32, wavelengths: float = 2) -> fx.Problem:
     """Learn the scattered wave from the refractive index and the angle of incidence.
 
     Args:
@@ -35,8 +35,8 @@ def scattering(cells: int = 32, wavelengths: float = 3) -> fx.Problem:
     source = k**2 * (sx * sy * u + contrast * (u + incident))
     F = (inner(stretch * grad(u), grad(v)) - inner(source, v)) * ufl.dx(degree=4)
     inputs = {
-        "n": fx.BoundedField(n, length=0.25, low=1.0, high=1.3),
-        "angle": fx.Uniform(angle, -np.pi / 6, np.pi / 6),
+        "n": fx.BoundedField(n, length=0.3, low=1.0, high=1.3),
+        "angle": fx.Uniform(angle, -np.pi / 8, np.pi / 8),
     }
     return fx.Problem(F, u, inputs=inputs)
 

@@ -17,7 +17,7 @@ from fxpils.core.spaces import Layout, nodes_of
 from fxpils.forms.assembly import assemble_matrix
 from fxpils.forms.conditions import eliminate, periodic
 from fxpils.forms.spaces import layout_of
-from fxpils.solvers.petsc import PetscSolver
+from fxpils.solvers.petsc import HAS_HYPRE, PetscSolver
 
 # Screening lengths, as fractions of the side of a cube of the domain's volume.
 LENGTHS = (0.01, 0.03, 0.1)
@@ -83,7 +83,8 @@ def _solve(matrix: sp.sparray, right: np.ndarray, basis: sp.sparray, nodes: Node
     unused = matrix.diagonal() * (abs(basis).sum(axis=0) == 0)
     matrix, right = basis.T @ matrix @ basis + sp.diags_array(unused), basis.T @ right
     # In 3D multigrid's set-up costs more than the few iterations that it saves.
-    options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": "icc" if nodes.tdim == 3 else "hypre"}
+    kind = "hypre" if nodes.tdim < 3 and HAS_HYPRE else "icc"
+    options = {"ksp_type": "cg", "ksp_rtol": 1e-6, "pc_type": kind}
     # PETSc's test for a zero pivot is absolute. A power of two changes no digit.
     unit = np.exp2(np.log2(matrix.diagonal().mean()).round())
     return basis @ PetscSolver(sp.csr_array(matrix / unit), options).solve(right.T / unit).T

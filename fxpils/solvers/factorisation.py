@@ -18,7 +18,13 @@ from fxpils.errors import InputError, SolveError
 from fxpils.memory import LARGEST_FACTORISATION
 from fxpils.solvers.adaptation import Linearize
 from fxpils.solvers.metric import Metric
-from fxpils.solvers.petsc import check_memory, ensure_workspace, exclusive, petsc_matrix
+from fxpils.solvers.petsc import (
+    HAS_CHOLMOD,
+    check_memory,
+    ensure_workspace,
+    exclusive,
+    petsc_matrix,
+)
 from fxpils.solvers.preconditioners import LU
 
 # How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
@@ -141,7 +147,8 @@ class Factorisation(Inverse):
             and self._has_symmetric_couplings()
         ):
             signature = self.system.signature
-            if signature.mesh.tdim < 3 and signature.size > LARGEST_FOR_CHOLMOD:
+            is_large = signature.mesh.tdim < 3 and signature.size > LARGEST_FOR_CHOLMOD
+            if is_large or not HAS_CHOLMOD:
                 yield self._new("cholesky", "mumps", MINIMUM_FILL)
             else:
                 yield self._new("cholesky", "cholmod")
@@ -172,7 +179,7 @@ class Factorisation(Inverse):
         self._x.array[:] = before * residual
         transpose = transpose and self._factors.getType() == "lu"
         (self._factors.applyTranspose if transpose else self._factors.apply)(self._x, self._y)
-        return self._y.array_r * after
+        return self._y.array_r.real * after
 
     def correction(
         self, residual: np.ndarray, transpose: bool = False, *, negligible: Sizes = 0.0

@@ -32,6 +32,8 @@ _LOW_ESTIMATE, _NO_MEMORY = (-8, -9, -11, -14, -17, -20), (-5, -7, -13, -19)
 _WORKSPACE = 14  # MUMPS's control for the percentage that it adds to that estimate.
 _MOST_RETRIES = 6
 
+HAS_HYPRE, HAS_CHOLMOD = map(PETSc.Sys.hasExternalPackage, ("hypre", "suitesparse"))
+
 LARGEST_COARSE_LEVEL = 2000  # Its inverse is held as full matrices.
 
 
@@ -74,7 +76,7 @@ class PetscSolver:
     ) -> None:
         operator = petsc_matrix(matrix, block_size)
         if near_nullspace is not None:
-            basis = np.linalg.qr(near_nullspace.T)[0].T.copy()
+            basis = np.linalg.qr(near_nullspace.T)[0].T.astype(PETSc.ScalarType, order="C")
             vectors = [PETSc.Vec().createWithArray(row, comm=PETSc.COMM_SELF) for row in basis]
             operator.setNearNullSpace(PETSc.NullSpace().create(False, vectors, PETSc.COMM_SELF))
         self._x, self._y = operator.createVecs()
@@ -131,7 +133,8 @@ class PetscSolver:
     def solve(self, rows: np.ndarray, transpose: bool = False) -> np.ndarray:
         """The solver applied to each row. PETSc reads and writes the arrays in place."""
         solve = self.ksp.solveTranspose if transpose else self.ksp.solve
-        rows = np.require(rows, np.float64, ["C", "W"])
+        # A complex build of PETSc gets the same real problem, with imaginary parts of zero.
+        rows = np.require(rows, PETSc.ScalarType, ["C", "W"])
         results = np.empty_like(rows)
         if len(rows) > 1 and self._solves_blocks:
             # One pass over the factors serves the batch. Multigrid gains nothing that way.
@@ -140,7 +143,7 @@ class PetscSolver:
                 for a in (rows, results)
             ]
             (self.ksp.matSolveTranspose if transpose else self.ksp.matSolve)(*blocks)
-            return results
+            return np.ascontiguousarray(results.real)
         for row, result in zip(rows, results, strict=True):
             self._x.placeArray(row)
             self._y.placeArray(result)
@@ -149,7 +152,7 @@ class PetscSolver:
             finally:
                 self._x.resetArray()
                 self._y.resetArray()
-        return results
+        return np.ascontiguousarray(results.real)
 
 
 class PetscMap(TwoWayMap):
@@ -186,6 +189,11 @@ class PetscMap(TwoWayMap):
 
 
 def _set_auxiliary(pc: PETSc.PC, maps: Auxiliary) -> None:
+    if not HAS_HYPRE:
+        raise InputError(
+            "This build of PETSc lacks hypre, and so its cycles for H(curl) and H(div). Use "
+            "preconditioner='lu', or a real build, which takes complex forms too."
+        )
     pc.setType("hypre")
     pc.setHYPREType("ams" if maps.curl is None else "ads")
     pc.setHYPREDiscreteGradient(_aij(maps.gradient))
@@ -231,7 +239,8 @@ def _mumps_status(pc: PETSc.PC) -> int:
 
 
 def scipy_matrix(matrix: PETSc.Mat) -> sp.csr_array:
-    return sp.csr_array(matrix.getValuesCSR()[::-1], matrix.getSize())
+    starts, columns, entries = matrix.getValuesCSR()
+    return sp.csr_array((np.ascontiguousarray(entries.real), columns, starts), matrix.getSize())
 
 
 def petsc_matrix(matrix: sp.csr_array, block_size: int = 1) -> PETSc.Mat:
@@ -299,7 +308,7 @@ def _level(smoother: PETSc.KSP, prolongation: PETSc.Mat) -> Level:
     matrix, (ones, diagonal) = _matrix(operator), operator.createVecs()
     ones.set(1.0)
     smoother.getPC().apply(ones, diagonal)
-    inverse_diagonal = diagonal.array.copy()
+    inverse_diagonal = diagonal.array.real.copy()
     weights = np.abs(inverse_diagonal) ** -0.5
     residual = weights * np.random.default_rng(0).standard_normal(len(weights))
     powers = [inverse_diagonal * residual]
@@ -321,7 +330,7 @@ def _solve(ksp: PETSc.KSP, right: np.ndarray) -> np.ndarray:
     b.array[:] = right
     x.set(0.0)
     ksp.solve(b, x)
-    return x.array.copy()
+    return x.array.real.copy()
 
 
 def _matrix(operator: PETSc.Mat) -> sp.csr_array:
