@@ -197,7 +197,7 @@ def _attempt(
 def _from_surrogate(system: System, built: Preconditioner) -> Preconditioner:
     name = f"{built.name} of the form P"
     if built.inverse is None or _is_only_a_norm(built, system):
-        return replace(built, name=name, inverse=None)
+        return replace(built, name=name, inverse=None, rows=None)  # P's energy is not the form's.
     return measured(name, built.inverse, built.norm, system)
 
 
