@@ -202,7 +202,11 @@ class Signature:
                 if part.nodes:  # Or 293 K would cancel.
                     values = values - values.mean(dim=1, keepdim=True)
                 products = values * self.seminorms[part.name](values)
-                norms[part.name] = products.reshape(len(stacked), -1).sum(dim=1).clamp(min=0)
+                norm = products.reshape(len(stacked), -1).sum(dim=1)
+                # A field without divergence or curl leaves the rounding error of that sum.
+                diagonal = values.new_tensor(self.seminorms[part.name].matrix.diagonal())
+                rounding = 1e-14 * (values.square() @ diagonal).reshape(len(stacked), -1).sum(dim=1)
+                norms[part.name] = norm.masked_fill(norm < rounding, 0)
         return norms
 
     def wave(self, part: Part) -> np.ndarray:
