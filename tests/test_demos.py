@@ -122,3 +122,32 @@ def test_a_linear_problem_in_single_precision_is_refused():
     u, v, f = ufl.TrialFunction(V), ufl.TestFunction(V), fem.Function(V, dtype=np.float32)
     with pytest.raises(fx.InputError, match="single precision"):
         fx.LinearProblem(u * v * dx, f * v * dx, inputs={"f": fx.Uniform(f, 1, 2)})
+
+
+def mixed_poisson():
+    grid = mesh.create_unit_square(MPI.COMM_SELF, 5, 5)
+    V, Q = (fem.functionspace(grid, e) for e in [("RT", 1), ("DG", 0)])
+    W = ufl.MixedFunctionSpace(V, Q)
+    (flux, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
+    a = (dot(flux, v) - p * div(v) - div(flux) * q) * dx
+    P = (dot(flux, v) + div(flux) * div(v) + p * q) * dx
+    head = fem.Function(fem.functionspace(grid, ("Lagrange", 1)))
+    L = -head * dot(v, ufl.FacetNormal(grid)) * ufl.ds
+    return a, [L, None], {"head": fx.GaussianField(head, length=0.7)}, P
+
+
+def test_a_definite_preconditioning_form_gives_a_saddle_point_no_energy():
+    a, L, inputs, P = mixed_poisson()
+    assert learned(fx.LinearProblem(a, L, inputs=inputs, P=P)) < 0.5
+
+
+def test_the_error_in_a_divergence_of_zero_is_not_relative_to_its_rounding():
+    a, L, inputs, _ = mixed_poisson()
+    operator = fx.train(fx.LinearProblem(a, L, inputs=inputs), steps=80, quiet=True)
+    assert operator.metrics["worst_gradient_error"]["u0"] < 1
+
+
+def test_a_complex_mean_is_refused_with_the_remedy():
+    V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_SELF, 2), ("Lagrange", 1))
+    with pytest.raises(fx.InputError, match=r"give fx\.Complex"):
+        fx.GaussianField(fem.Function(V, dtype=complex), 1, mean=lambda x: np.exp(1j * x[0]))

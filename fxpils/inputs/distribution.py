@@ -168,7 +168,9 @@ def as_finite(values: Any, what: str, dtype: type = np.float64) -> np.ndarray:
             array = array.real  # In a complex build of DOLFINx, all data has a complex dtype.
         array = array.astype(dtype, order="C", casting="same_kind")
     except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be real numbers, not {values!r:.80}.") from error
+        pair = " For complex values, give fx.Complex a distribution for each part."
+        remedy = pair if "complex" in str(error) else ""
+        raise InputError(f"{what} must be real numbers, not {values!r:.80}.{remedy}") from error
     if not np.isfinite(array).all():
         raise InputError(f"{what} must be finite, but holds NaN or infinity.")
     return array
