@@ -151,3 +151,16 @@ def test_a_complex_mean_is_refused_with_the_remedy():
     V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_SELF, 2), ("Lagrange", 1))
     with pytest.raises(fx.InputError, match=r"give fx\.Complex"):
         fx.GaussianField(fem.Function(V, dtype=complex), 1, mean=lambda x: np.exp(1j * x[0]))
+
+
+def test_boundary_data_with_most_of_its_nodes_on_an_axis():
+    """SciPy's tree for such nodes overflows the stack while training flushes denormal numbers."""
+    grid = mesh.create_rectangle(MPI.COMM_SELF, [(0, 0), (2, 1)], (4, 20))
+    V = fem.functionspace(grid, ("Lagrange", 1))
+    u, v, g = ufl.TrialFunction(V), ufl.TestFunction(V), fem.Function(V)
+    corner = fem.locate_dofs_geometrical(V, lambda x: np.isclose(x[0] * x[1], 0))
+    bcs, inputs = [fem.dirichletbc(g, corner)], {"g": fx.GaussianField(g, length=1)}
+    problem = fx.LinearProblem(dot(grad(u), grad(v)) * dx, None, None, bcs, inputs)
+    operator = fx.train(problem, steps=1, test_samples=0, quiet=True)
+    samples = problem.sample(2, seed=0)
+    assert np.allclose(operator(samples)["u"].detach()[:, corner], samples["g"][:, corner])

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 from numpy.polynomial import legendre
-from scipy.spatial import KDTree
 from scipy.special import roots_sh_jacobi
+
+from fxpils.core.neighbours import KDTree
 
 POINTS_AT_ONCE = 500_000
 CANDIDATE_CELLS = 12

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.cells import Nodes
+from fxpils.core.neighbours import KDTree
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Element, Fields, Layout, Part
 from fxpils.errors import InputError

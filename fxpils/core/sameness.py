@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from fxpils.core.cells import Nodes
+from fxpils.core.neighbours import KDTree
 from fxpils.core.signature import Physics, Signature
 from fxpils.core.spaces import nodes_of
 

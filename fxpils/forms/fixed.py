@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
-from scipy.spatial import KDTree
 from ufl import classes
 from ufl.corealg.traversal import unique_post_traversal
 
 from fxpils.core.cells import Nodes
+from fxpils.core.neighbours import KDTree
 from fxpils.core.signature import Physics
 from fxpils.core.spaces import Layout, nodes_of, union
 from fxpils.errors import InputError

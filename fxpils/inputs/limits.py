@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 
 from fxpils.core import batches
+from fxpils.core.neighbours import KDTree
 from fxpils.core.problem import DiscreteProblem, RowSampler, Sampler, Stream
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Part, nodes_of

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy.sparse as sp
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from fxpils.core.cells import interpolation
 from fxpils.core.lattice import Lattice, doubled, in_unit_box, moments
 from fxpils.core.maps import SparseMap, Table
+from fxpils.core.neighbours import KDTree
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Part, nodes_of
 

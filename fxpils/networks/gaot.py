@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fxpils import memory
 from fxpils.core.lattice import Lattice, in_unit_box
 from fxpils.core.maps import Table
+from fxpils.core.neighbours import KDTree
 from fxpils.core.spaces import Fields, Part, nodes_of
 from fxpils.errors import InputError
 from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
