@@ -78,11 +78,26 @@ def darcy():
     return fx.Problem(F, u, [wall], {"k": fx.LogNormalField(k, 0.3)})
 
 
+def waves():
+    """A complex and periodic problem on edge elements."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 3, 3)
+    V = fem.functionspace(square, ("N1curl", 1))
+    u, f = (fem.Function(V, dtype=np.complex128) for _ in range(2))
+    c, v = fem.Constant(square, np.complex128(1)), ufl.TestFunction(V)
+    F = (inner(ufl.curl(u), ufl.curl(v)) + inner(c * u - f, v)) * dx
+    inputs = {
+        "f": fx.GaussianField(f, 2.0),
+        "c": fx.Complex(fx.Uniform(c, 20, 22), fx.Uniform(c, 5, 6)),
+    }
+    return fx.Problem(F, u, [fx.periodic(V, 0)], inputs)
+
+
 CASES = {
     "darcy": (darcy, {}),
     "stokes": (stokes, {}),
     "convection": (convection, {"optimizer": "adam"}),
     "reaction": (reaction, {}),
+    "waves": (waves, {}),
 }
 
 
