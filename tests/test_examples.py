@@ -22,6 +22,7 @@ EXAMPLES = {
     "mixed_darcy": ("--size 0.12 --steps 400", "sobolev", 0.3),
     "magnet_3d": ("--size 0.04 --steps 400", "energy's gradient", 0.15),
     "unit_cell": ("--cells 10 --steps 300", "energy's gradient", 0.4),
+    "scattering": ("--cells 8 --wavelengths 1", "LU", 0.3),
     "convection": ("--cells 12 --peclet 20", "LU factorisation at the nearest", 0.4),
     "helmholtz": ("--cells 8 --wavelengths 1.5", "LU", 0.3),
     "poisson": ("--nodes 17 --modes 3", "GAMG", 0.05),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import ufl
 from dolfinx import fem, mesh
-from ufl import dot, dx, grad, inner, sym
+from ufl import dx, grad, inner, sym
 
 import fxpils as fx
 
@@ -27,18 +27,19 @@ def test_mistaken_arguments(square):
         poisson(s, [s.left])
     with pytest.raises(fx.InputError, match="Nothing uses the input 'k'"):
         poisson(s, k=fx.Uniform(s.k, 1, 2))
-    with pytest.raises(fx.InputError, match="several meshes"):
-        poisson(s, k=fx.Uniform(other.k, 1, 2))
+    with pytest.raises(fx.InputError, match="entity_maps"):
+        F = (s.laplace - other.k * s.v) * dx(s.mesh)
+        fx.Problem(F, s.u, [s.wall], {"k": fx.Uniform(other.k, 1, 2)})
     with pytest.raises(fx.InputError, match="feedback"):
         poisson(s).trajectory(poisson(s).sample(1, seed=0), 2)
 
 
 def test_an_unsupported_element_is_named(square):
     s = square()
-    V = fem.functionspace(s.mesh, ("N1curl", 1))
+    V = fem.functionspace(s.mesh, ("Hermite", 3))
     u, v = fem.Function(V), ufl.TestFunction(V)
-    with pytest.raises(fx.InputError, match="N1E"):
-        fx.Problem(s.c * dot(u, v) * dx, u, inputs={"c": fx.Uniform(s.c, 1, 2)})
+    with pytest.raises(fx.InputError, match="hold derivatives.*Hermite"):
+        fx.Problem(s.c * u * v * dx, u, inputs={"c": fx.Uniform(s.c, 1, 2)})
 
 
 def test_a_distributed_mesh(square):

@@ -72,6 +72,8 @@ class EnergyLoss(nn.Module):
     def per_sample(self, solution: Fields, inputs: Fields) -> Tensor:
         stack = self._problem.signature.stack
         with torch.no_grad():
-            gradient = self.polynomial(stack(self._problem.residual(solution, inputs)))
+            gradient = self.polynomial(
+                stack(self._problem.discrete.residual(*self._problem.checked(solution, inputs)))
+            )
         u = stack(solution)
         return (gradient * (gradient / 2 + (u - u.detach()))).sum(dim=1)

@@ -37,7 +37,7 @@ class LastLayer(Network):
         self.network, (self._inverse, _) = network, loss.metric.maps(inputs)
         ((self._name, layout),) = self.signature.unknowns.items()
         zero = next(iter(inputs.values())).new_zeros(1, layout.size)
-        loads = problem.residual({self._name: zero}, inputs)[self._name]
+        loads = problem.discrete.residual(*problem.checked({self._name: zero}, inputs))[self._name]
         self._load = float(loads.square().mean().sqrt())
         self._scaling = Scaling(layout, problem.scales)
 

@@ -149,7 +149,11 @@ class Signature:
         return dict(zip(self.unknowns, stacked.split(sizes, dim=-1), strict=True))
 
     def impose(self, solution: Fields, inputs: Fields) -> Fields:
-        """``solution`` with its constraints."""
+        """``solution`` with its constraints. A complex one, as users have it, stays so."""
+        if any(values.is_complex() for values in solution.values()):
+            layouts = self.inputs | self.unknowns
+            pairs = ({n: layouts[n].to_real(x) for n, x in f.items()} for f in (solution, inputs))
+            return {name: layouts[name].to_complex(x) for name, x in self.impose(*pairs).items()}
         return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
 
     def baseline(self, name: str, inputs: Fields) -> Tensor:

@@ -11,15 +11,9 @@ from ufl.classes import Expr, Zero
 from ufl.corealg.traversal import unique_post_traversal
 
 from fxpils.errors import InputError
+from fxpils.forms.splitting import WRAPPERS
 
 # Linear in their first operand.
-_WRAPPERS = (
-    classes.Indexed,
-    classes.IndexSum,
-    classes.ComponentTensor,
-    classes.Restricted,
-    classes.Grad,
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +98,7 @@ def _operator(node: Expr, operands: list[Any], is_signed: bool) -> Any:
     is_real = all(x.is_real for x in operands if isinstance(x, Pair))
     if is_real and not (is_signed and _has_branch_cut(node)):
         reals = [x.real if isinstance(x, Pair) else x for x in operands]
-        if isinstance(node, _WRAPPERS) and isinstance(z.real, Zero):
+        if isinstance(node, WRAPPERS) and isinstance(z.real, Zero):
             return Pair.of(Pair.of(node).imag)
         is_same = all(new is old for new, old in zip(reals, node.ufl_operands, strict=True))
         result = node if is_same else rebuild(*reals)
@@ -112,7 +106,7 @@ def _operator(node: Expr, operands: list[Any], is_signed: bool) -> Any:
     match node:
         case classes.Variable():
             return z
-        case _ if isinstance(node, _WRAPPERS):
+        case _ if isinstance(node, WRAPPERS):
             zero = Pair.of(node).imag
             parts = z.real, z.imag
             return Pair(

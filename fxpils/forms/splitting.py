@@ -27,7 +27,7 @@ Parts = dict[Affine | None, classes.Expr]
 
 
 # Linear in their first operand.
-_WRAPPERS = (
+WRAPPERS = (
     classes.Indexed,
     classes.IndexSum,
     classes.ComponentTensor,
@@ -64,7 +64,7 @@ def _distribute(expr: classes.Expr, operands: list[Parts]) -> Parts:
     rebuild, whole = expr._ufl_expr_reconstruct_, expr.ufl_operands
     if isinstance(expr, classes.Variable):
         return operands[0]
-    if isinstance(expr, _WRAPPERS):
+    if isinstance(expr, WRAPPERS):
         return {kind: rebuild(part, *whole[1:]) for kind, part in operands[0].items()}
     if isinstance(expr, classes.Sum | classes.ListTensor):
         return {kind: rebuild(*row) for kind, row in _by_kind(operands, whole).items()}
