@@ -106,8 +106,10 @@ def _shifted(space: fem.FunctionSpace, facets: np.ndarray, period: np.ndarray) -
     nodes = np.unique(to_dofs.indices // size)
     values = evaluation(blocks, *locate(space.mesh, points[nodes] - period))
     leaders = (to_dofs[:, (nodes[:, None] * size + np.arange(size)).ravel()] @ values).tolil()
+    # In a layer of one cell, rounding can put a dof among its own leaders.
     return [
-        {dofs[follower]: -1.0} | dict(zip(dofs[columns], weights, strict=True))
+        {dofs[follower]: -1.0}
+        | {dofs[j]: weight for j, weight in zip(columns, weights, strict=True) if j != follower}
         for follower, columns, weights in zip(followers, leaders.rows, leaders.data, strict=True)
         for dofs in part.dofs.T
     ]
@@ -157,10 +159,35 @@ def slip(V: fem.FunctionSpace, facets: ArrayLike) -> Relation:
         # The direction of a node's flux is the normal that lets no mass through.
         if len(normals) == 1 and abs(normals[0] @ flux) > np.cos(CORNER / 2) * np.linalg.norm(flux):
             normals = flux[None] if abs(flux).max() > ROUNDING * abs(fluxes).max() else normals
-        for normal in normals:
-            order = np.argsort(-abs(normal), kind="stable")
-            equations.append(dict(zip(dofs[order], normal[order], strict=True)))
+        equations += [dict(zip(dofs, normal, strict=True)) for normal in normals]
     return Relation(V, equations)
+
+
+def joined(relations: list[Relation], prescribed: np.ndarray) -> list[Equation]:
+    """All their equations. Smooth slip walls that meet, also across a seam, add their fluxes."""
+    seams = [e for relation in relations if relation.axes for e in relation.equations]
+    slips = [e for relation in relations if not relation.axes for e in relation.equations]
+    if not slips:
+        return seams
+    links = eliminate(seams, prescribed)[1].tocoo()
+    is_copy = np.isclose(links.data, 1)
+    leaders = dict(zip(links.row[is_copy], links.col[is_copy], strict=True))
+    normals: dict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
+    for equation in slips:
+        dofs, normal = tuple(leaders.get(i, i) for i in equation), np.array([*equation.values()])
+        for other in normals[dofs]:
+            cosine = other @ normal / np.linalg.norm(other) / np.linalg.norm(normal)
+            if abs(cosine) > np.cos(CORNER):
+                other += np.sign(cosine) * normal
+                break
+        else:
+            normals[dofs].append(normal)
+    # Periodic ones go first, so that a wall across their seam is held once.
+    return seams + [
+        {dofs[i]: normal[i] for i in np.argsort(-abs(normal), kind="stable")}
+        for dofs, found in normals.items()
+        for normal in found
+    ]
 
 
 def eliminate(

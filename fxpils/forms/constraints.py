@@ -12,7 +12,7 @@ from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import union
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
-from fxpils.forms.conditions import Relation, eliminate
+from fxpils.forms.conditions import Relation, eliminate, joined
 from fxpils.forms.fixed import describe
 
 Condition: TypeAlias = fem.DirichletBC | Relation
@@ -111,10 +111,8 @@ class Boundary:
                 sources[name] = SparseMap(sp.csr_array(entries, (len(values), data.size)))
         if not (relations := self._relations[unknown]):
             return Constraint(union(dofs), Table(values), sources)
-        # Periodic ones go first, so that a wall across their seam is held once.
-        ordered = sorted(relations, key=lambda relation: not relation.axes)
         prescribed = np.isin(np.arange(len(values)), union(dofs))
-        followers, links = eliminate((e for r in ordered for e in r.equations), prescribed)
+        followers, links = eliminate(joined(relations, prescribed), prescribed)
         return Constraint(union([*dofs, followers]), Table(values), sources, None, SparseMap(links))
 
     def _set(self, unknown: str) -> np.ndarray:

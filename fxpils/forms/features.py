@@ -13,7 +13,7 @@ from dolfinx import fem, mesh
 from fxpils.core.cells import Nodes, interpolation
 from fxpils.core.constraints import Constraint
 from fxpils.core.maps import SparseMap, Table
-from fxpils.core.spaces import Layout, nodes_of
+from fxpils.core.spaces import Layout, Part, nodes_of
 from fxpils.forms.assembly import assemble_matrix
 from fxpils.forms.conditions import eliminate, periodic
 from fxpils.forms.spaces import layout_of
@@ -42,7 +42,7 @@ def boundary_features(
 
     wall = np.zeros(len(own.dofs), bool)
     for part, name in parts.items():
-        fixed = constraints[name].prescribed[part.dofs].any(axis=1)
+        fixed = _held(part, constraints[name])
         if fixed.any() and not nodes_of(part).submesh:
             wall |= _wall(geometry, nodes_of(part), part.averaging.T @ fixed > 0, nodes)
 
@@ -66,6 +66,17 @@ def boundary_features(
         part.name: (interpolation(geometry, nodes, nodes_of(part)) @ features).astype(np.float32)
         for part in parts
     }
+
+
+def _held(part: Part, constraint: Constraint) -> np.ndarray:
+    """The blocks with a Dirichlet or a slip condition. A periodic one lets any constant pass."""
+    held = constraint.prescribed[part.dofs]
+    if constraint.links and part.nodes:
+        constant = np.zeros(len(constraint.free))
+        constant[part.dofs] = np.exp(np.arange(part.components) / part.components)
+        kept = np.isclose(constraint.links.matrix @ constant, constant)
+        held = held | ~(constraint.free | kept)[part.dofs]
+    return held.any(axis=1)
 
 
 def _wall(mesh: Nodes, own: Nodes, fixed: np.ndarray, nodes: Nodes) -> np.ndarray:

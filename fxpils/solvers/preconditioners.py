@@ -326,14 +326,14 @@ def multipliers(system: System) -> list[Part]:
 
 def _divergences(system: System, stiffness: np.ndarray) -> sp.csr_array | None:
     """What makes each flux's block an H(div) norm, in which its Schur complement is a mass."""
-    total, free = None, sp.diags_array(1.0 * system.free)
+    total = None
     width = np.ptp(system.signature.mesh.points, axis=0).max()
     for part in system.parts:
         if part.element and part.element.derivative == "divergence":
             resistance = np.median(stiffness[part.dofs] / part.mass.diagonal()[:, None])
             block = part.spread(resistance * width**2 * part.element.seminorm, len(stiffness))
-            total = free @ block @ free + (0 if total is None else total)
-    return total
+            total = block + (0 if total is None else total)
+    return None if total is None else System.restricted(total, system.signature).jacobian
 
 
 def _shift(block: sp.csr_array, part: Part, system: System) -> np.ndarray:

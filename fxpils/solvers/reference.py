@@ -57,7 +57,9 @@ class ReferenceSolver:
                     f"The finite-element solve of sample {index} failed: {error}. If the problem "
                     "is sound, narrow the inputs' distributions or start from a better guess."
                 ) from None
-        return signature.gauge(signature.unstack(torch.from_numpy(states)))
+        # Dofs that follow others have gathered rounding errors of their own.
+        solution = signature.impose(signature.unstack(torch.from_numpy(states)), inputs)
+        return signature.gauge(solution)
 
     @exclusive
     def linearize(self, solution: Fields, inputs: Fields) -> System:
