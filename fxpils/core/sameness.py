@@ -99,14 +99,20 @@ def _dirichlet(name: str, signature: Signature) -> Iterator[tuple[np.ndarray, np
     data = np.column_stack([constraint.values.values, *given])
     for part in signature.unknowns[name].parts:
         linked = ~constraint.free[part.dofs].all(axis=1) & bool(constraint.links)
+        sliding = linked * constraint.free[part.dofs].sum(axis=1)
         for dofs in part.dofs.T:
             # Which component of a slip condition follows the others depends on the mesh.
             fixed = constraint.prescribed[dofs] | linked
             points, values = nodes_of(part).points, data[dofs]
-            if part.element:  # A dof's sign and size come from its cell.
-                points = part.averaging @ points
-                values = np.column_stack([abs(values[:, :1]) / part.units, values[:, 1:]])
-            yield points[fixed], values[fixed]
+            if part.element:  # A dof's sign and size come from its cell, and a constant's alike.
+                entries = np.eye(part.view.components // part.components)
+                constants = part.element.to_dofs @ np.tile(entries, (len(points), 1)) / part.units
+                squares = np.square(constants).sum(axis=1, keepdims=True)
+                fixed &= squares[:, 0] > ROUNDING  # Higher moments vanish as the mesh is refined.
+                weights = constants @ np.exp(-np.arange(len(entries)))[:, None] / part.units
+                projected = values[:, :1] * weights / squares.clip(min=ROUNDING)
+                points, values = part.averaging @ points, np.hstack([projected, values[:, 1:]])
+            yield points[fixed], np.column_stack([values, sliding])[fixed]
 
 
 def _is_same_region(places: list[np.ndarray], *meshes: Nodes) -> bool:
