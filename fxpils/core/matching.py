@@ -156,9 +156,9 @@ def _evaluated(function: Any, element: Element, name: str) -> np.ndarray:
     domain, own = function.function_space.mesh, element.polynomials
     cells = np.arange(len(domain.geometry.dofmaps[0]), dtype=np.int32)
     theirs = mesh.compute_midpoints(domain, domain.topology.dim, cells)[:, : own.points.shape[1]]
-    corners = own.points[own.cells]
-    distances, nearest = KDTree(theirs).query(corners.mean(axis=1))
-    if len(theirs) != len(corners) or (distances > np.ptp(corners, axis=1).max(axis=1) / 4).any():
+    sizes = np.ptp(domain.geometry.x[domain.geometry.dofmaps[0]], axis=1).max(axis=1)
+    distances, nearest = KDTree(theirs).query(own.points[own.cells].mean(axis=1))
+    if len(theirs) != len(own.cells) or (distances > sizes[nearest] / 4).any():
         raise InputError(
             f"The Function for '{name}' is on another mesh. Interpolate it to the training mesh, "
             "or move the operator to its mesh with operator.on(problem)."

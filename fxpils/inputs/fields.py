@@ -207,6 +207,7 @@ class GaussianField(FieldDistribution):
         dofs = np.concatenate([part.dofs.T.ravel() for part in layout.view.parts])
         to_dofs = SparseMap(sp.block_diag(splines, format="csr")[np.argsort(dofs)])
         offset, scale = at_nodes(self._offset, layout), at_nodes(self._scale, layout)
+        offset = np.log(positive(offset, "median")) if self._log else offset
         return interpolated(
             GaussianSampler(
                 factors, len(splines), to_dofs, offset, scale, self._uniform, self._log
@@ -224,7 +225,9 @@ class LogNormalField(GaussianField):
         self, f: Target, length: ArrayLike, median: Profile = 1, sigma: ArrayLike = 1
     ) -> None:
         super().__init__(f, length)
-        self._offset = np.log(positive(self._profile(median, "median"), "median"))
+        self._offset = self._profile(median, "median")
+        if self._offset.ndim == 2:  # Dofs need not be values, so the sampler checks those.
+            positive(self._offset, "median")
         self._scale = self._spread(sigma, "sigma")
         if self._scale.max() > 10:
             raise InputError(

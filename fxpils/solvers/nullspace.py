@@ -94,11 +94,11 @@ class Probes:
 
     def _cancels(self, jacobian: sp.csr_array, mode: np.ndarray) -> bool:
         """Each row has to cancel to rounding, so that the weakest reaction term still counts."""
-        signature, sizes = self.signature, abs(jacobian) @ mode
+        signature, sizes = self.signature, abs(jacobian) @ abs(mode)
         sums = signature.restrict(jacobian @ mode)
         sizes = sizes @ abs(signature.basis.matrix) if signature.basis else sizes * signature.free
         # Errors of the geometry drop out of this sum, and a reaction adds up in it.
-        if abs(mode @ sums) > CELL_ROUNDING * (mode @ sizes):
+        if abs(mode @ sums) > CELL_ROUNDING * (abs(mode) @ sizes):
             return False
         for part in self.signature.stacked_parts():
             if (own := sizes[part.dofs]).any():  # A degenerate state says nothing.
@@ -146,7 +146,7 @@ def _gauge(
     modes, means = [], []
     for part in layout.parts:
         for mode in _constants(part, mesh, layout.size):
-            if np.allclose(basis @ mode, mode, atol=1e-7) and vanishes(mode):
+            if np.allclose(basis @ mode, mode, atol=1e-7 * abs(mode).max()) and vanishes(mode):
                 weights = np.zeros(layout.size)
                 weights[part.dofs] = part.mass @ mode[part.dofs]
                 modes.append(sp.csr_array(mode[None]))
@@ -165,5 +165,6 @@ def _constants(part: Part, mesh: Nodes, size: int) -> Iterator[np.ndarray]:
         inside[nodes.cells[pieces == piece]] = 1
         for component in np.eye(part.view.components):
             mode = np.zeros(size)
-            mode[part.dofs] = part.to_dofs(inside * component).round(12)
+            units = part.units  # A moment can be far from one in any mesh's units.
+            mode[part.dofs] = units * (part.to_dofs(inside * component) / units).round(12)
             yield mode
