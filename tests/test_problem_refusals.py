@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import basix
 import numpy as np
 import pytest
 import ufl
@@ -36,9 +37,9 @@ def test_mistaken_arguments(square):
 
 def test_an_unsupported_element_is_named(square):
     s = square()
-    V = fem.functionspace(s.mesh, ("Hermite", 3))
+    V = fem.functionspace(s.mesh, (basix.ElementFamily.Hermite, 3))
     u, v = fem.Function(V), ufl.TestFunction(V)
-    with pytest.raises(fx.InputError, match="hold derivatives.*Hermite"):
+    with pytest.raises(fx.InputError, match=r"hold derivatives.*Hermite"):
         fx.Problem(s.c * u * v * dx, u, inputs={"c": fx.Uniform(s.c, 1, 2)})
 
 
