@@ -104,7 +104,7 @@ class Problem(BaseProblem):
         geometry.periodic = boundary.periodic
         self.signature = Signature(
             geometry,
-            {name: layouts[name] for name in targets},
+            {name: layouts[name].reading(support[name]) for name in targets},
             outputs,
             support,
             constraints,
@@ -113,7 +113,7 @@ class Problem(BaseProblem):
             physics_of(list(blocks.values()), varying, outputs, geometry),
         )
         samplers = {
-            name: d.sampler_for(layouts[name], geometry.periodic)
+            name: d.sampler_for(layouts[name], layouts[name].periodic(geometry))
             for name, d in (inputs or {}).items()
         }
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)

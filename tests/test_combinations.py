@@ -155,3 +155,55 @@ def test_no_constant_of_a_tensor_element_is_lost_on_a_tiny_mesh():
     problem = projection(V, (), lambda f: fx.Uniform(f, 1, 2))
     inputs = problem.sample(1, seed=0)
     assert np.allclose(problem.solve(inputs)["u"], inputs["f"], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("element", [("RT", 2), ("N1curl", 1)])
+def test_a_network_sees_only_the_boundary_dofs_of_dirichlet_data(element):
+    domain = square(3, 3)
+    wall = side(domain, 0, 0)
+    domain.geometry.x[:, 0] += 0.5 * domain.geometry.x[:, 1]
+    V = fem.functionspace(domain, element)
+    u, v, g = fem.Function(V, name="u"), ufl.TestFunction(V), fem.Function(V)
+    dofs = fem.locate_dofs_topological(V, 1, wall)
+    bcs, inputs = [fem.dirichletbc(g, dofs)], {"g": fx.GaussianField(g, 0.5)}
+    problem = fx.Problem(inner(u - ufl.as_vector([1, 0]), v) * dx, u, bcs, inputs)
+    operator, drawn = operator_to_train(problem, "lattice"), problem.sample(2, seed=0)["g"]
+    bare = 0 * drawn
+    bare[:, dofs] = drawn[:, dofs]
+    assert np.allclose(*(operator({"g": x})["u"] for x in (drawn, bare)), atol=1e-6)
+    layout = problem.signature.inputs["g"]
+    assert np.allclose(layout.to_dofs(layout.to_values(drawn))[:, dofs], drawn[:, dofs], atol=1e-6)
+
+
+def test_pieces_that_meet_only_across_a_seam_share_their_constant():
+    whole = square(4, 2)
+    cells = mesh.locate_entities(whole, 2, lambda x: abs(x[0] - 0.5) > 0.24)
+    V = fem.functionspace(mesh.create_submesh(whole, 2, cells)[0], ("Lagrange", 1))
+    u, v, f = fem.Function(V, name="u"), ufl.TestFunction(V), fem.Function(V)
+    inputs = {"f": fx.GaussianField(f, 0.5)}
+    problem = fx.Problem(inner(grad(u - f), grad(v)) * dx, u, [fx.periodic(V, 0)], inputs)
+    drawn = problem.sample(1, seed=0)
+    assert (problem.solve(drawn)["u"] - drawn["f"]).std() < 1e-6
+
+
+def test_a_field_on_half_of_a_period_does_not_repeat_there():
+    domain = square()
+    cells = mesh.locate_entities(domain, 2, lambda x: x[0] < 0.51)
+    half, to_parent = mesh.create_submesh(domain, 2, cells)[:2]
+    V, S = (fem.functionspace(m, ("Lagrange", 1)) for m in (domain, half))
+    u, v, f = fem.Function(V), ufl.TestFunction(V), fem.Function(S)
+    F, inputs = u * v * dx - f * v * dx(half), {"f": fx.GaussianField(f, 0.1)}
+    problem = fx.Problem(F, u, [fx.periodic(V, 0)], inputs, entity_maps=[to_parent])
+    points, drawn = S.tabulate_dof_coordinates(), problem.sample(200, seed=0)["f"].numpy()
+    ends = [drawn[:, np.isclose(points, [x, 0, 0]).all(axis=1)].ravel() for x in (0, 0.5)]
+    assert abs(np.corrcoef(*ends)[0, 1]) < 0.25
+
+
+def test_a_flux_on_a_surface_has_three_components():
+    flat = square(2, 2).geometry
+    points = np.column_stack([flat.x[:, :2], flat.x[:, 0] ** 2])
+    element = basix.ufl.element("Lagrange", "triangle", 1, shape=(3,))
+    surface = mesh.create_mesh(MPI.COMM_SELF, flat.dofmaps[0].astype(np.int64), element, points)
+    problem = projection(fem.functionspace(surface, ("RT", 1)))
+    drawn = problem.sample(1, seed=0)
+    assert np.allclose(problem.solve(drawn)["u"], drawn["f"])

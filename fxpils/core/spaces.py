@@ -129,6 +129,23 @@ class Part:
             return values
         return _on_blocks(self.element.to_dofs, values.reshape(*shape[:-2], -1, self.components))
 
+    def reading(self, support: np.ndarray) -> "Part":
+        """The part whose view depends on those dofs alone, as a normal flux does on a wall's."""
+        read = np.isin(self.dofs, support).any(axis=1)
+        if not (element := self.element) or read.all():
+            return self
+        count, to_dofs = len(element.volumes), element.to_dofs[read]
+        size = to_dofs.shape[1] // count
+        columns = [to_dofs[:, i::size] for i in range(size)]
+        spans = np.transpose([[(a * b).sum(axis=0) for a in columns] for b in columns])
+        # A node that would show other dofs keeps only the directions that these are taken along.
+        shows_others = (abs(element.to_values) @ ~read).reshape(count, size).any(axis=1)
+        kept = np.tile(np.eye(size), (count, 1, 1))
+        kept[shows_others] = spans[shows_others] @ np.linalg.pinv(spans[shows_others], 1e-10)
+        projection = sp.bsr_array((kept, np.arange(count), np.arange(count + 1)))
+        to_values = sp.csr_array(projection @ element.to_values @ sp.diags_array(1.0 * read))
+        return replace(self, element=replace(element, to_values=to_values))
+
     def blocked(self, matrix: sp.sparray) -> sp.csr_array:
         """A matrix on blocks, acting on each of their components."""
         return sp.csr_array(sp.kron(matrix, sp.eye_array(self.components), format="csr"))
@@ -173,6 +190,15 @@ class Layout:
                 for part, dofs in zip(self.parts, pairs, strict=True)
             ]
         )
+
+    def reading(self, support: np.ndarray) -> "Layout":
+        return Layout([part.reading(support) for part in self.parts])
+
+    def periodic(self, mesh: Nodes) -> tuple[int, ...]:
+        """The axes along which the problem repeats, and that the field's own mesh spans."""
+        nodes = self.view.parts[0].nodes
+        own, whole = (np.ptp(m.points, axis=0) for m in ((nodes and nodes.submesh) or mesh, mesh))
+        return tuple(axis for axis in mesh.periodic if own[axis] > (1 - 1e-6) * whole[axis])
 
     def to_complex(self, values: Tensor) -> Tensor:
         """From ``(..., size)`` to what users see: complex numbers, if the field is complex."""

@@ -69,8 +69,13 @@ class Distribution(ABC):
     def _components(self) -> int:
         if self._is_constant:
             return self.target.value.size
-        elements = leaves(self.target.ufl_element())
-        return sum(e.block_size if e.sub_elements else e.reference_value_size for e in elements)
+        domain = self.target.function_space.ufl_domain()
+        return sum(
+            e.block_size
+            if e.sub_elements
+            else math.prod(e.pullback.physical_value_shape(e, domain))
+            for e in leaves(self.target.ufl_element())
+        )
 
     @property
     def _sample_shape(self) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from fxpils.core import batches
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Gauge
 from fxpils.core.maps import SparseMap
+from fxpils.core.neighbours import KDTree
 from fxpils.core.problem import DiscreteProblem, Stream
 from fxpils.core.protocols import Assembly, Sample, samples
 from fxpils.core.signature import Signature
@@ -132,10 +133,14 @@ def entry_rounding(mesh: Nodes) -> float:
 
 
 def _cell_pieces(mesh: Nodes) -> np.ndarray:
-    """For each cell, the number of the connected piece of the mesh that it belongs to."""
-    first = np.repeat(mesh.cells[:, 0], mesh.cells.shape[1])
-    size = len(mesh.points)
-    graph = sp.coo_array((np.ones(first.size), (first, mesh.cells.ravel())), (size, size))
+    """For each cell, the number of its connected piece, which may reach across a seam."""
+    pairs = [np.stack([np.repeat(mesh.cells[:, 0], mesh.cells.shape[1]), mesh.cells.ravel()])]
+    for period in np.diag(np.ptp(mesh.points, axis=0))[list(mesh.periodic)]:
+        tree, slack = KDTree(mesh.points), 1e-6 * period.max()
+        gaps, twins = tree.query(mesh.points + period, distance_upper_bound=slack)
+        pairs.append(np.stack([np.arange(len(twins)), twins])[:, gaps < slack])
+    edges, size = np.hstack(pairs), len(mesh.points)
+    graph = sp.coo_array((np.ones(edges.shape[1]), tuple(edges)), (size, size))
     return connected_components(graph, directed=False)[1][mesh.cells[:, 0]]
 
 
