@@ -164,3 +164,16 @@ def test_boundary_data_with_most_of_its_nodes_on_an_axis():
     operator = fx.train(problem, steps=1, test_samples=0, quiet=True)
     samples = problem.sample(2, seed=0)
     assert np.allclose(operator(samples)["u"].detach()[:, corner], samples["g"][:, corner])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_fixed_coefficient_on_a_mixed_element(dtype):
+    grid = mesh.create_unit_square(MPI.COMM_SELF, 2, 2)
+    elements = [basix.ufl.element(family, "triangle", 1) for family in ("N1curl", "Lagrange")]
+    W = fem.functionspace(grid, basix.ufl.mixed_element(elements))
+    u, v, given = ufl.TrialFunction(W), ufl.TestFunction(W), fem.Function(W, dtype=dtype)
+    given.x.array.view(np.float64)[:] = np.cos(np.arange(given.x.array.nbytes // 8))
+    c = fem.Constant(grid, dtype(1))
+    inputs = {"c": fx.Uniform(c, 1, 2)}
+    problem = fx.LinearProblem(inner(u, v) * dx, c * inner(given, v) * dx, inputs=inputs)
+    assert problem.solve({"c": 2.0})["u"][0].numpy() == pytest.approx(2 * given.x.array)

@@ -164,6 +164,9 @@ def _at_midpoints(function: fem.Function) -> tuple[np.ndarray, np.ndarray]:
         ]
         geometry = mesh_nodes(domain)
         return geometry.points[geometry.cells].mean(axis=1), np.hstack(means)
+    if space.ufl_element().is_mixed:  # DOLFINx evaluates only one sub-space at a time.
+        places, values = zip(*(_at_midpoints(f.collapse()) for f in function.split()), strict=True)
+        return places[0], np.hstack(values)
     cells = np.arange(len(domain.geometry.dofmaps[0]), dtype=np.int32)
     points = mesh.compute_midpoints(domain, domain.topology.dim, cells)
     return points[:, : domain.geometry.dim], function.eval(points, cells).reshape(len(cells), -1)
