@@ -177,3 +177,16 @@ def test_a_fixed_coefficient_on_a_mixed_element(dtype):
     inputs = {"c": fx.Uniform(c, 1, 2)}
     problem = fx.LinearProblem(inner(u, v) * dx, c * inner(given, v) * dx, inputs=inputs)
     assert problem.solve({"c": 2.0})["u"][0].numpy() == pytest.approx(2 * given.x.array)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_differentiated_unknown_without_a_block_of_its_own():
+    line = mesh.create_unit_interval(MPI.COMM_SELF, 8)
+    S, V = (fem.functionspace(line, e) for e in [("DG", 0), ("Lagrange", 1)])
+    W, stiffness = ufl.MixedFunctionSpace(S, V), fem.Function(S)
+    (stress, u), (t, v) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
+    a = ((stress - stiffness * u.dx(0)) * t + stress * v.dx(0)) * dx
+    bc = fem.dirichletbc(0.0, fem.locate_dofs_geometrical(V, lambda x: np.isclose(x[0], 0)), V)
+    inputs = {"E": fx.LogNormalField(stiffness, length=0.3)}
+    problem = fx.LinearProblem(a, [None, v * dx], bcs=[bc], inputs=inputs)
+    fx.train(problem, steps=1, test_samples=0, quiet=True)

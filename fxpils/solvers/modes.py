@@ -107,7 +107,7 @@ class Decomposition:
                 or np.inf
             )
             # In a wave equation the energy is small because its terms cancel.
-            is_definite = flat / rough > -1e-6 * abs(waved / rough)
+            is_definite = flat * np.sign(rough) > -1e-6 * abs(waved)
             if is_definite and SOFT * min(abs(own), work) / norms[0] < abs(waved) / norms[1]:
                 return True
         return False
