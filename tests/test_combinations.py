@@ -207,3 +207,14 @@ def test_a_flux_on_a_surface_has_three_components():
     problem = projection(fem.functionspace(surface, ("RT", 1)))
     drawn = problem.sample(1, seed=0)
     assert np.allclose(problem.solve(drawn)["u"], drawn["f"])
+
+
+def test_a_problem_repeats_only_where_all_of_its_continuous_parts_do():
+    P1, DG = (basix.ufl.element(family, "triangle", 1) for family in ("P", "DG"))
+    W = fem.functionspace(square(), basix.ufl.mixed_element([P1, P1, DG]))
+    bcs = [fx.periodic(W.sub(0)), fx.periodic(W.sub(1), 1)]
+    values = projection(W, bcs).sample(1, seed=0)["f"][0]
+    V, dofs = W.sub(1).collapse()
+    x, y = V.tabulate_dof_coordinates()[:, :2].T.round(9)
+    at = dict(zip(zip(x, y, strict=True), values[np.ravel(dofs)].tolist(), strict=True))
+    assert at[0.5, 0] == pytest.approx(at[0.5, 1]) and at[0, 0.5] != pytest.approx(at[1, 0.5])

@@ -14,16 +14,13 @@ from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
 from fxpils.forms.conditions import Relation, eliminate, joined
 from fxpils.forms.fixed import describe
+from fxpils.forms.spaces import leaves
 
 Condition: TypeAlias = fem.DirichletBC | Relation
 
 
 class Boundary:
-    """Conditions sorted by unknown. Of two Dirichlet conditions that overlap, the later one holds.
-
-    Attributes:
-        periodic: The axes along which the problem repeats.
-    """
+    """Conditions sorted by unknown. Of two overlapping Dirichlet ones, the later holds."""
 
     def __init__(
         self,
@@ -62,9 +59,17 @@ class Boundary:
             for index, bc in enumerate(bcs)
             if isinstance(bc, fem.DirichletBC) and not any(bc.g is d for d in data)
         }
-        self.periodic = tuple(
-            sorted({a for bc in bcs if isinstance(bc, Relation) for a in bc.axes})
-        )
+
+    @property
+    def periodic(self) -> tuple[int, ...]:
+        """The axes along which every continuous part repeats, and so the whole problem."""
+        axes = [
+            {a for r in self._relations[name] if _covers(r, space) for a in r.axes}
+            for name, u in self._unknowns.items()
+            for _, space in leaves(name, u.function_space)
+            if any(dofs for entities in space.ufl_element().entity_dofs[:-1] for dofs in entities)
+        ]
+        return tuple(sorted(set.intersection(*axes))) if axes else ()
 
     def fixed_values(self) -> dict[str, np.ndarray]:
         """Live views of the Dirichlet data that is not an input."""
@@ -120,3 +125,7 @@ class Boundary:
         for bc in self._bcs[unknown]:
             bc.set(values)
         return values
+
+
+def _covers(relation: Relation, space: fem.FunctionSpace) -> bool:
+    return relation.function_space._cpp_object.contains(space._cpp_object)

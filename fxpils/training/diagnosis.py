@@ -102,9 +102,11 @@ def _why_loss_misleads(trainer: Trainer) -> str:
         )
     if count := trainer.settings.training_samples:
         return f"It fits its {count:,} training samples, but no others. Raise --training-samples."
+    is_exact = "LU" in getattr(trainer.loss, "description", "")
+    remedy = "more steps" if is_exact else "--preconditioner lu"
     return (
         "The problem may have several solutions or be nearly singular, or the solution may vary "
-        "too little with the inputs. Try --preconditioner lu, or a starting guess in the unknown."
+        f"too little with the inputs. Try {remedy}, or a starting guess in the unknown."
     )
 
 

@@ -32,6 +32,8 @@ def default_steps(model: nn.Module, loss: Loss, survey: Survey) -> int:
         return min(factor * usual, max(usual, int(round(dofs / survey.signature.size, -3))))
     if isinstance(model, Network) and model.settings.get("modes") and has_energy:
         return usual if has_no_lattice(model) else usual * 4 // 3
+    if any(part.element for part in survey.signature.stacked_parts()):
+        usual = usual * 3 // 2  # Moments are further from what a network gives than nodal values.
     return (model.steps if isinstance(model, Network) else None) or usual
 
 
