@@ -13,6 +13,7 @@ import tyro
 Name = Literal[
     "accuracy",
     "stresses",
+    "labels",
     "geometry",
     "fno",
     "supervised",

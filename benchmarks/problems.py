@@ -22,6 +22,17 @@ def relative_errors(problem: fx.Problem, solution: Fields, exact: Fields) -> Fie
     return {name: (errors[name] / sizes[name]).sqrt() for name in sizes}
 
 
+def errors_of_rises(problem: fx.Problem, solution: Fields, exact: Fields) -> Fields:
+    """The same against each part's departure from rest, and under ∇ those of its derivative."""
+    signature, errors = problem.signature, {}
+    missed = {name: solution[name] - exact[name] for name in exact}
+    rises = signature.unstack(signature.stack(exact) - problem.survey().rest())
+    for prefix, norms in ("", signature.squared_norms), ("∇", signature.squared_gradients):
+        sizes = norms(rises)
+        errors |= {prefix + name: (x / sizes[name]).sqrt() for name, x in norms(missed).items()}
+    return errors
+
+
 def trained(folders: dict[str, Path | None]) -> dict[str, Path]:
     """The folders that are given, after a default run in each one that holds no operator."""
     given = {name: folder for name, folder in folders.items() if folder}

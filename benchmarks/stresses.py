@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 import tyro
 import ufl
 from dolfinx import fem, mesh
@@ -18,7 +17,7 @@ from dolfinx import fem, mesh
 import fxpils as fx
 from benchmarks import untuned
 from benchmarks.measure import in_new_process, print_table
-from benchmarks.problems import from_script
+from benchmarks.problems import errors_of_rises, from_script
 from fxpils.core import batches
 from fxpils.core.spaces import Fields
 
@@ -90,11 +89,7 @@ def measure(name: str, seed: int, samples: int) -> dict[str, Any]:
 
     inputs, signature = batches.concatenate(problem.test_batches(samples)), problem.signature
     ours, exact = operator(inputs), problem.solve(inputs)
-    missed, errors = {key: ours[key] - exact[key] for key in exact}, {}
-    rises = signature.unstack(signature.stack(exact) - problem.survey().rest())
-    for prefix, norms in ("", signature.squared_norms), ("∇", signature.squared_gradients):
-        sizes = norms(rises)
-        errors |= {prefix + key: torch.sqrt(x / sizes[key]) for key, x in norms(missed).items()}
+    errors: dict[str, Any] = errors_of_rises(problem, ours, exact)
     if law := {"elasticity": hooke, "beam": neo_hooke}.get(name):
         errors |= stress_errors(law, problem, inputs, ours, exact)
     if name == "heated_cavity":
