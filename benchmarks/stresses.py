@@ -5,6 +5,7 @@ last step. Errors are relative, in %, as "mean / worst" over the first test samp
 temperature relative to its rise. DOLFINx computes the stresses of prediction and reference.
 """
 
+import runpy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from dolfinx import fem, mesh
 import fxpils as fx
 from benchmarks import untuned
 from benchmarks.measure import in_new_process, print_table
+from benchmarks.problems import SCRIPTS as FOLDER
 from benchmarks.problems import errors_of_rises, from_script
 from fxpils.core import batches
 from fxpils.core.spaces import Fields
@@ -28,6 +30,10 @@ SCRIPTS: dict[str, dict[str, Any]] = {
     "cavity": {"reynolds": (10, 2000)},
     "magnet": {},
     "two_phase_darcy": {},
+    "mixed_darcy": {},
+    "magnet_3d": {},
+    "scattering": {},
+    "unit_cell": {},
 }
 NUSSELT = {1e3: 1.118, 1e4: 2.243, 1e5: 4.519, 1e6: 8.800}
 """The mean Nusselt numbers of de Vahl Davis (1983), by the Rayleigh number."""
@@ -88,12 +94,15 @@ def measure(name: str, seed: int, samples: int) -> dict[str, Any]:
     seconds = time.perf_counter() - start
 
     inputs, signature = batches.concatenate(problem.test_batches(samples)), problem.signature
-    ours, exact = operator(inputs), problem.solve(inputs)
+    ours, exact = (problem.checked(f(inputs), inputs)[0] for f in (operator, problem.solve))
     errors: dict[str, Any] = errors_of_rises(problem, ours, exact)
     if law := {"elasticity": hooke, "beam": neo_hooke}.get(name):
         errors |= stress_errors(law, problem, inputs, ours, exact)
     if name == "heated_cavity":
         errors |= nusselt_errors(problem, operator)
+    if name == "unit_cell":
+        report = runpy.run_path(str(FOLDER / "unit_cell.py"))["stiffness_errors"]
+        errors["stiffness"] = report(problem, operator, samples)
     return {
         "Problem": name,
         "Unknowns": signature.size,

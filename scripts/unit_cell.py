@@ -41,19 +41,26 @@ def stress(u: fem.Function, E: fem.Function, strain: fem.Constant) -> ufl.core.e
     return E * hooke * (strain + voigt(u))
 
 
-def stiffness_error(problem: fx.Problem, operator: fx.Operator, folder: Path) -> dict[str, float]:
-    """That of the matrix of mean stresses under the three unit strains, for 32 test samples."""
+def stiffness_errors(problem: fx.Problem, operator: fx.Operator, samples: int) -> torch.Tensor:
+    """Those of the matrix of mean stresses under the three unit strains."""
     local = stress(problem.unknowns["u"], problem.inputs["E"], problem.inputs["strain"])
     means = [problem.functional(component * ufl.dx) for component in local]
-    moduli = torch.cat([batch["E"] for batch in problem.test_batches(32)])
-    inputs = {"E": moduli.repeat_interleave(3, dim=0), "strain": 1e-3 * torch.eye(3).repeat(32, 1)}
+    moduli = torch.cat([batch["E"] for batch in problem.test_batches(samples)])
+    inputs = {
+        "E": moduli.repeat_interleave(3, dim=0),
+        "strain": 1e-3 * torch.eye(3).repeat(samples, 1),
+    }
     ours, exact = (
-        torch.stack([mean(solution, inputs) for mean in means], dim=1).view(32, 9)
+        torch.stack([mean(solution, inputs) for mean in means], dim=1).view(samples, 9)
         for solution in (operator(inputs), problem.solve(inputs))
     )
-    errors = (ours - exact).norm(dim=1) / exact.norm(dim=1)
+    return (ours - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def report(problem: fx.Problem, operator: fx.Operator, folder: Path) -> dict[str, float]:
+    errors = stiffness_errors(problem, operator, 32)
     return {"stiffness_error": errors.mean().item(), "worst_stiffness_error": errors.max().item()}
 
 
 if __name__ == "__main__":
-    fx.main(unit_cell, report=stiffness_error)
+    fx.main(unit_cell, report=report)
