@@ -18,8 +18,6 @@ from fxpils.networks.coding import Decoder, Encoder, Readings
 from fxpils.networks.modal import Combination, Digest
 from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
 from fxpils.networks.sizing import (
-    LEAN,
-    RATE_IF_LEAN,
     SIDES,
     USUAL,
     fades_with,
@@ -95,8 +93,6 @@ class LatticeNet(Network):
         details: dict[str, Any],
     ) -> None:
         fixed = Details(**details)
-        is_lean = modes and {"width": width, "depth": depth} == LEAN
-        self.rate = RATE_IF_LEAN if is_lean else type(self).rate
         lattice, parts = covering(self.signature.mesh, shape), self.signature.stacked_parts()
         self._readings = readings = Readings(self.signature, lattice)
         self._has_lattice, self._has_modes = bool(depth), bool(modes)

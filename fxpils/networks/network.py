@@ -44,7 +44,7 @@ class Network(nn.Module):
     """
 
     name: ClassVar[str]
-    rate: float = 1e-2
+    rate: ClassVar[float] = 1e-2
 
     def __init__(self, problem: Fielded, **settings: Any) -> None:
         super().__init__()

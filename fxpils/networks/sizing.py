@@ -19,8 +19,6 @@ SIDES = np.array(sorted(m << k for m in (3, 4, 5) for k in range(10))[1:])
 USUAL = {"width": 32, "depth": 2, "modes": 0}
 # Where the usual lattice misses this share of an input, the network is finer and narrower.
 ROUGH, FINER, NARROWER, STEPS_IF_FINER = 0.12, 4, 24, 4000
-# Modes that a field steers are limited by the samples seen, more than by the network's size.
-LEAN, STEPS_IF_LEAN, RATE_IF_LEAN = {"width": NARROWER, "depth": 1}, 5000, 6e-3
 COMPLETE = 5e-3  # Modes that miss less of a solution need no lattice beside them.
 NEAR_ZERO = 0.25  # Of the width of a number's range.
 
@@ -49,8 +47,6 @@ def measured_sizes(survey: Survey, has_lattice: bool) -> tuple[dict[str, Any], i
     has_lattice |= survey.is_linear and not survey.responses.has_few_numbers
     if modes and not has_lattice and all(max(m.missed, m.remainder) < COMPLETE for m in modes):
         return sizes | {"depth": 0}, None
-    if modes and not survey.responses.has_few_numbers:
-        return sizes | LEAN, STEPS_IF_LEAN
     if not modes and math.prod(finer) > 2 * math.prod(usual) and _missed(survey, usual) > ROUGH:
         steps = None if signature.stepping else STEPS_IF_FINER
         return sizes | {"shape": finer, "width": NARROWER}, steps

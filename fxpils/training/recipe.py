@@ -31,7 +31,7 @@ def default_steps(model: nn.Module, loss: Loss, survey: Survey) -> int:
         dofs, factor = WITH_ENERGY if has_energy else WITHOUT_ENERGY
         return min(factor * usual, max(usual, int(round(dofs / survey.signature.size, -3))))
     if isinstance(model, Network) and model.settings.get("modes") and has_energy:
-        return usual if has_no_lattice(model) else model.steps or usual * 4 // 3
+        return usual if has_no_lattice(model) else usual * 4 // 3
     if any(part.element for part in survey.signature.stacked_parts()):
         usual = usual * 3 // 2  # Moments are further from what a network gives than nodal values.
     return (model.steps if isinstance(model, Network) else None) or usual
