@@ -65,17 +65,20 @@ def test_without_a_factorisation_hypre_solves_as_dolfinx_does(family, degree, di
 @pytest.mark.parametrize("family", ["RT", "N1curl"])
 def test_errors_are_those_of_the_elements_own_derivative(family):
     problem, *_ = definite(family, 2, 2, 6)
-    operator = fx.train(problem, steps=150, test_samples=1, quiet=True)
-    inputs = next(problem.test_batches(1))
+    operator = fx.train(problem, steps=400, test_samples=8, quiet=True)
+    inputs = next(problem.test_batches(8))
+    prediction, solution = operator(inputs), problem.solve(inputs)
     ours, exact = (fem.Function(problem.unknowns["u"].function_space) for _ in range(2))
-    ours.x.array[:], exact.x.array[:] = operator(inputs)["u"][0], problem.solve(inputs)["u"][0]
     for metric, of in ("test_error", lambda u: u), ("gradient_error", OWN[family]):
         missed, size = (fem.form(inner(of(x), of(x)) * dx) for x in (ours - exact, exact))
-        expected = np.sqrt(fem.assemble_scalar(missed) / fem.assemble_scalar(size))
-        assert operator.metrics[metric]["u"] == pytest.approx(expected, rel=1e-3)
-        assert expected < 0.25
-    estimate = problem.estimate_error({"u": ours}, inputs, norm="gradient")["u"]
-    assert estimate.item() == pytest.approx(expected, rel=0.05)
+        expected = []
+        for predicted, solved in zip(prediction["u"], solution["u"], strict=True):
+            ours.x.array[:], exact.x.array[:] = predicted, solved
+            expected.append(np.sqrt(fem.assemble_scalar(missed) / fem.assemble_scalar(size)))
+        assert operator.metrics[metric]["u"] == pytest.approx(np.mean(expected), rel=1e-3)
+        assert np.mean(expected) < 0.25
+    estimates = problem.estimate_error(prediction, inputs, norm="gradient")["u"]
+    assert estimates.tolist() == pytest.approx(expected, rel=0.05)
     with pytest.raises(fx.RangeError, match="rougher"):
         operator(inputs | {"f": inputs["f"][:, torch.randperm(len(ours.x.array))]})
 
