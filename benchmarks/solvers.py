@@ -18,8 +18,8 @@ from fxpils.core.protocols import Sample, samples
 from fxpils.core.spaces import Fields
 from fxpils.core.system import System, balanced
 from fxpils.forms.assembly import values_of
+from fxpils.solvers.methods import LU
 from fxpils.solvers.petsc import PetscSolver, petsc_matrix
-from fxpils.solvers.preconditioners import LU
 
 Solver = Callable[[Fields, float], Fields]
 """The solutions for some inputs, to a tolerance."""

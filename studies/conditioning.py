@@ -10,7 +10,8 @@ from fxpils.core import batches
 from fxpils.core.maps import TwoWayMap
 from fxpils.core.system import System
 from fxpils.solvers.conditioning import condition_number
-from fxpils.solvers.preconditioners import LU, block_norm
+from fxpils.solvers.methods import LU
+from fxpils.solvers.preconditioners import block_norm
 from studies.data import Spec, problem_of
 from studies.methods import Blend
 from studies.page import Page

@@ -8,8 +8,8 @@ from petsc4py import PETSc
 from small_problems import draw, flow, scalar
 
 import fxpils as fx
+from fxpils.solvers.methods import GAMG, HYPRE, LU
 from fxpils.solvers.petsc import PetscMap, PetscSolver
-from fxpils.solvers.preconditioners import GAMG, HYPRE, LU
 from fxpils.solvers.spectrum import Inspector, probes
 
 KRYLOV = {"pc_type": "gamg", "mg_levels_ksp_type": "cg", "mg_levels_ksp_max_it": 6}

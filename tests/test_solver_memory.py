@@ -8,8 +8,8 @@ import small_problems as small
 from petsc4py import PETSc
 
 import fxpils as fx
+from fxpils.solvers.methods import LU
 from fxpils.solvers.petsc import PetscSolver
-from fxpils.solvers.preconditioners import LU
 
 fresh_flow = small.flow.__wrapped__  # A cached problem keeps its factors.
 

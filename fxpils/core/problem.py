@@ -1,4 +1,4 @@
-"""The finite-element solutions that an operator is tested against."""
+"""The problem as the training loop sees it: samples in, residuals out."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""What a problem holds fixed, in terms that any mesh of its domain shares."""
+"""What an operator knows of its problem: the fields, their geometry and the constraints."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,6 +8,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from fxpils.core import batches
 from fxpils.core.cells import Nodes, laplacian
 from fxpils.core.constraints import Constraint
 from fxpils.core.lattice import in_unit_box
@@ -18,7 +19,7 @@ from fxpils.core.stepping import Stepping
 
 @dataclass(eq=False)
 class Physics:
-    """The form and its data.
+    """The form and its fixed data, in terms that any mesh of the domain shares.
 
     Attributes:
         form: A digest of the integrands and their literal numbers, under the version of UFL
@@ -153,7 +154,7 @@ class Signature:
         if any(values.is_complex() for values in solution.values()):
             layouts = self.inputs | self.unknowns
             pairs = ({n: layouts[n].to_real(x) for n, x in f.items()} for f in (solution, inputs))
-            return {name: layouts[name].to_complex(x) for name, x in self.impose(*pairs).items()}
+            return batches.to_complex(self.impose(*pairs), self.unknowns)
         return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
 
     def baseline(self, name: str, inputs: Fields) -> Tensor:

@@ -1,4 +1,8 @@
-"""HDF5 files that survive a full disk."""
+"""Plain data in versioned HDF5 files, written atomically and read without running code.
+
+A file has the attributes ``format`` and ``version``, a JSON ``structure``, and under ``data``
+the arrays that the structure refers to, each with its checksum.
+"""
 
 import json
 import zlib

@@ -11,7 +11,7 @@ from dolfinx import fem, mesh
 from fxpils.core.cells import Nodes, cell_volumes
 from fxpils.core.spaces import Element, Layout, Part
 from fxpils.errors import InputError
-from fxpils.forms.assembly import Coefficient, assemble_matrix
+from fxpils.forms.assembly import Coefficient, assemble_matrix, cell_dofs
 
 NUMBERS_AT_ONCE = 2**23
 DERIVATIVES = {
@@ -82,11 +82,11 @@ def evaluation(space: fem.FunctionSpace, cells: np.ndarray, reference: np.ndarra
 
 def part_of(name: str, space: fem.FunctionSpace, submesh: Nodes | None = None) -> Part:
     """That of one of the ``leaves``."""
-    blocks, size = block_space(space), space.dofmap.bs
+    blocks = block_space(space)
     cells = blocks.dofmap.list
-    cell_dofs = (space.dofmap.list[:, :, None] * size + np.arange(size)).reshape(*cells.shape, -1)
-    dofs = np.empty((cells.max() + 1, cell_dofs.shape[2]), np.int64)
-    dofs[cells] = cell_dofs
+    by_cell = cell_dofs(space).reshape(*cells.shape, -1)
+    dofs = np.empty((cells.max() + 1, by_cell.shape[2]), np.int64)
+    dofs[cells] = by_cell
     mass, shape = _gram(blocks, lambda u: u), tuple(space.value_shape)
     if _is_nodal(blocks):
         return Part(name, dofs, nodes_of_space(blocks, submesh), mass, shape)

@@ -1,4 +1,4 @@
-"""Input distributions as plain data, which draw values without FEniCSx."""
+"""Smooth random fields, each beside the sampler that draws it without FEniCSx."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""GAOT's encoder and decoder: a learned sum over the neighbours of each target point."""
+"""The geometry-aware operator transformer (Wen et al., arXiv:2505.18781), for any mesh."""
 
 import math
 from collections.abc import Sequence

@@ -17,6 +17,7 @@ from fxpils.core.system import System, magnitudes
 from fxpils.errors import InputError, SolveError
 from fxpils.memory import LARGEST_FACTORISATION
 from fxpils.solvers.adaptation import Linearize
+from fxpils.solvers.methods import LU
 from fxpils.solvers.metric import Metric
 from fxpils.solvers.petsc import (
     HAS_CHOLMOD,
@@ -25,7 +26,6 @@ from fxpils.solvers.petsc import (
     exclusive,
     petsc_matrix,
 )
-from fxpils.solvers.preconditioners import LU
 
 # How far a solve may miss a known solution. Cholesky does not pivot and reads only one triangle,
 # so in any doubt it gives way to LU, which has the last word on singularity.

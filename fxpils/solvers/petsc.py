@@ -1,4 +1,4 @@
-"""PETSc is not thread-safe, not even across objects, so threads take turns at it."""
+"""The bridge: any linear PETSc solver as a map on batches, with its true transpose."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ from fxpils.solvers.spectrum import Inspector
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LOCK = threading.RLock()
+_LOCK = threading.RLock()  # PETSc is not thread-safe, not even across objects.
 
 _prefixes = (f"fxpils_{number}_" for number in itertools.count())
 # Multigrid sets up a quarter faster with this product, whose option PETSc reads without a prefix.

@@ -19,8 +19,7 @@ from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Survey
 from fxpils.solvers.adaptation import Rescaling, Variation, find_anchors, fit_rescaling
 from fxpils.solvers.factorisation import IndividualMetric, can_factorise
-from fxpils.solvers.metric import Design, Energy, Metric, solution_norm
-from fxpils.solvers.preconditioners import (
+from fxpils.solvers.methods import (
     AUXILIARY,
     GAMG,
     HYPRE,
@@ -28,13 +27,16 @@ from fxpils.solvers.preconditioners import (
     LU,
     SPARSE_GAMG,
     Method,
+    select_method,
+)
+from fxpils.solvers.metric import Design, Energy, Metric, solution_norm
+from fxpils.solvers.preconditioners import (
     Preconditioner,
     approximate_inverse,
     block_norm,
     measured,
     multipliers,
     needs_auxiliary,
-    select_method,
     users_inverse,
 )
 from fxpils.solvers.spectrum import amplification
