@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +16,7 @@ from basix import CellType
 
 from fxpils.errors import InputError
 from fxpils.meshes.raw import Block, Group, RawMesh, dimension, find_nodes, lagrange, unsupported
+from fxpils.meshes.script import Script
 
 SHAPES = {
     "Point": CellType.point,
@@ -25,11 +27,8 @@ SHAPES = {
     "Hexahedron": CellType.hexahedron,
 }
 # Statements that fix a mesh's layout whatever the size, which gmsh cannot undo in its built-in
-# kernel. Comments and strings match first, as group 1, so that they are passed over.
-STRUCTURE = re.compile(
-    rb"""(//[^\n]*|/\*.*?\*/|"[^"]*"|'[^']*')|\b(?:Transfinite|Layers|Recombine)\b[^;]*;""",
-    re.DOTALL,
-)
+# kernel.
+STRUCTURE = rb"\b(?:Transfinite|Layers|Recombine)\b"
 
 
 def read_msh(path: Path) -> RawMesh:
@@ -55,31 +54,17 @@ def read_msh(path: Path) -> RawMesh:
         return _run_worker("open_mesh", copy, path, legacy=header["version"] == b"2")
 
 
-def read_geo(path: Path, size: float | None, order: int | None, max_dim: int) -> RawMesh:
-    content = path.read_bytes()
-    # Only a line feed ends a comment, and gmsh silently drops most of a last line without one.
-    mended = re.sub(rb"\r(?!\n)", b"\n", content.removeprefix(codecs.BOM_UTF8))
-    mended = mended.removesuffix(b"\n") + b"\n"
-    if size is not None:
-        mended = STRUCTURE.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), mended)
-    script = path.parent.resolve() / path.name
-    with TemporaryDirectory() as folder:
-        if mended != content:
-            script = _stand_in(script, mended, folder)
-        return _run_worker("mesh_script", script, path, size=size, order=order, max_dim=max_dim)
-
-
-def _stand_in(script: Path, content: bytes, folder: str) -> Path:
-    """A changed copy of a script, among links to the files that it may include."""
-    copy = Path(folder, *script.parts[1:])
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(content)
-    for level in script.parents[: 1 + content.count(b"../")]:
-        for neighbour in level.iterdir():
-            link = Path(folder, *neighbour.parts[1:])
-            if not link.exists():
-                link.symlink_to(neighbour)
-    return copy
+def read_geo(
+    path: Path,
+    size: float | None,
+    order: int | None,
+    max_dim: int,
+    parameters: Mapping[str, float] | None = None,
+) -> RawMesh:
+    script = Script.read(path, parameters)
+    options = {"size": size, "order": order, "max_dim": max_dim, "settings": script.settings()}
+    with script.without(None if size is None else STRUCTURE) as file:
+        return replace(_run_worker("mesh_script", file, path, **options), script=script)
 
 
 def read_model(model: Any) -> RawMesh:
@@ -131,7 +116,8 @@ def _as_raw_mesh(arrays: Mapping[str, Any]) -> RawMesh:
         nodes = np.searchsorted(node_tags, arrays[f"nodes{i}"][:, columns])
         members = tuple(groups[dimension(shape), number] for number in block["groups"])
         blocks.append(Block(shape, block["degree"], nodes, members))
-    return RawMesh(arrays["points"][order], blocks, list(groups.values()), index["dim"])
+    entities = arrays["entities"][order] if "entities" in arrays else None
+    return RawMesh(arrays["points"][order], blocks, list(groups.values()), index["dim"], entities)
 
 
 def _node_order(name: str, degree: int, reference: list[float]) -> tuple[CellType, np.ndarray]:

@@ -60,9 +60,14 @@ def open_mesh(path: str, legacy: bool) -> dict[str, Any]:
     return export(gmsh.model, groups_are_entities=legacy)
 
 
-def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) -> dict[str, Any]:
+def mesh_script(
+    path: str, size: float | None, order: int | None, max_dim: int, settings: dict[str, float]
+) -> dict[str, Any]:
     gmsh.logger.start()
-    gmsh.open(path)
+    for handle, value in settings.items():
+        store = gmsh.onelab if handle.startswith("ONELAB:") else gmsh.parser
+        store.setNumber(handle.removeprefix("ONELAB:"), [value])
+    (gmsh.merge if settings else gmsh.open)(path)  # opening forgets the variables
     dim = max([min(gmsh.model.getDimension(), max_dim), *dict(gmsh.model.getPhysicalGroups())])
     if not (scale := abs(gmsh.option.getNumber("Mesh.ScalingFactor"))):
         sys.exit("Mesh.ScalingFactor is zero, which leaves nothing of the mesh. Remove it")
@@ -84,7 +89,17 @@ def mesh_script(path: str, size: float | None, order: int | None, max_dim: int) 
     refuse_unmeshed_parts(dim)
     if size is not None:
         refuse_other_sizes(size)
-    return export(gmsh.model)
+    arrays = export(gmsh.model)
+    return arrays | {"entities": entities_of(arrays["node_tags"])}
+
+
+def entities_of(node_tags: np.ndarray) -> np.ndarray:
+    """The dimension and tag of the point, curve, surface or volume that each node belongs to."""
+    entities, order = np.zeros((len(node_tags), 2), np.int32), np.argsort(node_tags)
+    for entity in gmsh.model.getEntities():
+        own = gmsh.model.mesh.getNodes(*entity, returnParametricCoord=False)[0]
+        entities[order[np.searchsorted(node_tags, own, sorter=order)]] = entity
+    return entities
 
 
 def uniform_size(size: float) -> dict[str, float]:

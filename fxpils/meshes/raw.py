@@ -9,6 +9,7 @@ import numpy as np
 from basix import CellType
 
 from fxpils.errors import InputError
+from fxpils.meshes.script import Script
 
 MAX_ID = np.iinfo(np.int32).max  # of a subdomain in DOLFINx
 
@@ -48,6 +49,8 @@ class RawMesh:
     blocks: list[Block]
     groups: list[Group]
     model_dim: int = 0  # of the geometry that was meshed, where the source records it
+    entities: np.ndarray | None = None  # of a script: the dimension and tag of each point's own
+    script: Script | None = None
 
 
 def dimension(shape: CellType) -> int:

@@ -1,6 +1,7 @@
 """The one entry point for every source of a mesh."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -21,6 +22,7 @@ def read_mesh(
     *,
     size: float | None = None,
     order: int | None = None,
+    parameters: Mapping[str, float] | None = None,
     surface: bool = False,
     curve: bool = False,
     facets: str | PathLike[str] | None = None,
@@ -34,6 +36,8 @@ def read_mesh(
         size: A uniform element size for a `.geo` file, in place of every size that it sets. It
             is in the units of the mesh that is returned, after any `Mesh.ScalingFactor`.
         order: The polynomial order of a `.geo` file's cells; 2 follows curved boundaries.
+        parameters: Other values for what a `.geo` file declares by `DefineConstant` or
+            `DefineNumber`, by the names of its variables.
         surface: Accept two-dimensional cells as a surface in space.
         curve: Accept a one-dimensional mesh.
         facets: A second XDMF file that holds the first one's facet tags.
@@ -45,13 +49,15 @@ def read_mesh(
     suffix = path.suffix.lower() if path else ""
     try:
         _check_options(suffix, size, order, facets, name)
+        if parameters is not None and suffix != ".geo":
+            raise InputError("parameters apply only to a .geo file. Leave them out, or give one.")
         if path is None:
             raw = read_model(source)
         elif suffix not in SUFFIXES:
             raise InputError("only .msh, .geo and .xdmf files are read. Convert it with gmsh.")
         elif suffix == ".geo":
             max_dim = 2 if surface else 1 if curve else 3
-            raw = read_geo(path, size and float(size), order and int(order), max_dim)
+            raw = read_geo(path, size and float(size), order and int(order), max_dim, parameters)
         elif suffix.startswith(".msh"):
             raw = read_msh(path)
         else:
