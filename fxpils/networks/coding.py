@@ -1,5 +1,6 @@
 """From a mesh's fields to channels on a lattice, and back. No parameter belongs to a node."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -12,8 +13,10 @@ from fxpils.core.cells import interpolation
 from fxpils.core.lattice import Lattice, doubled, in_unit_box, moments
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.neighbours import KDTree
+from fxpils.core.restriction import submatrix
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Part, nodes_of
+from fxpils.networks.network import sharing
 
 
 def input_channels(signature: Signature) -> Iterator[tuple[Part, list[sp.csr_array]]]:
@@ -57,11 +60,17 @@ class Readings:
             else:
                 constants += components
         self.averages, self.constants = len(fields) * math.prod(fine.shape), len(constants)
-        self._maps = interleaved(fields, math.prod(shape)), interleaved(constants, 1)
+        self._maps = [interleaved(fields, math.prod(shape)), interleaved(constants, 1)]
 
     def __call__(self, stacked: Tensor) -> list[Tensor | None]:
         """Both as ``(batch, values)``, or None where there are none."""
         return [read(stacked).contiguous() if read else None for read in self._maps]
+
+    def on_columns(self, columns: np.ndarray) -> "Readings":
+        """The same from only those of the stacked inputs' values."""
+        small = copy.copy(self)
+        small._maps = [read and submatrix(read, columns=columns) for read in self._maps]
+        return small
 
 
 class Encoder(nn.Module):
@@ -115,6 +124,9 @@ class Geometry(nn.Module):
                 self._remembered = weights, self.layers(self._features.like(weights))
         return self._remembered[1].split(self._sizes, dim=1)
 
+    def at(self, nodes: np.ndarray) -> "Geometry":
+        return sharing(self, _features=Table(self._features.values[nodes]), _remembered=None)
+
 
 def _is_predicting() -> bool:
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
@@ -165,6 +177,14 @@ class Decoder(nn.Module):
         self.geometry = Geometry(features, rank, part.components)
         self.linear = nn.Linear(rank, part.components, bias=False)
         self.saturating = nn.Linear(rank, part.components, bias=False)
+
+    def at(self, nodes: np.ndarray, columns: np.ndarray) -> "Decoder":
+        """A view for those nodes, from only those of the stacked inputs' values."""
+        if local := self._local:
+            rows = np.arange(local.matrix.shape[0]).reshape(-1, self.spline.matrix.shape[0])
+            local = submatrix(local, rows[:, nodes].ravel(), columns)
+        spline = submatrix(self.spline, nodes)
+        return sharing(self, spline=spline, _local=local, geometry=self.geometry.at(nodes))
 
     def forward(self, channels: Tensor, stacked: Tensor) -> Tensor:
         """``(nodes × components, batch)``, from ``(points, batch, width)`` and the inputs."""

@@ -12,11 +12,12 @@ from fxpils.core.cells import transfer
 from fxpils.core.lattice import covering
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Part, nodes_of
+from fxpils.core.subsets import Subset
 from fxpils.errors import InputError
 from fxpils.inputs.survey import Survey
 from fxpils.networks.coding import Decoder, Encoder, Readings
 from fxpils.networks.modal import Combination, Digest
-from fxpils.networks.network import Fielded, Network, check_sizes, signature_of
+from fxpils.networks.network import Fielded, Network, check_sizes, order_of, sharing, signature_of
 from fxpils.networks.sizing import (
     SIDES,
     USUAL,
@@ -170,6 +171,23 @@ class LatticeNet(Network):
             shapes = torch.from_numpy(moved).to(combination.shapes)
             weights[f"combinations.{index}.shapes"] = shapes.view(-1, *combination.shapes.shape[1:])
         return weights
+
+    def on_subsets(self, signature: Signature, subsets: dict[str, Subset]) -> Network | None:
+        if type(self).forward is not LatticeNet.forward:  # A subclass may mix the nodes.
+            return None
+        names, view = list(self.signature.inputs), signature.view
+        starts = np.cumsum([0, *(self.signature.inputs[name].size for name in names)])
+        columns = np.concatenate([starts[i] + subsets[n].values for i, n in enumerate(names)])
+        nodes = [chosen for name in view.unknowns for chosen in subsets[name].nodes.values()]
+        readings = self._readings.on_columns(columns)
+        small = sharing(self, signature=view, _order=order_of(view), _readings=readings)
+        if self._has_lattice:
+            pairs = zip(cast(Any, self.decoders), nodes, strict=True)
+            small.decoders = nn.ModuleList(decoder.at(n, columns) for decoder, n in pairs)
+        if self._has_modes:
+            pairs = zip(cast(Any, self.combinations), nodes, strict=True)
+            small.combinations = nn.ModuleList(combination.at(n) for combination, n in pairs)
+        return small
 
     def _with_products(self, features: Tensor, constants: Tensor | None) -> Tensor:
         """A response is often linear in a few constants, with factors that depend on the rest."""

@@ -1,12 +1,14 @@
 """The part of the default network that combines a problem's response modes."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxpils.core.maps import SparseMap
+from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import Part
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Modes
+from fxpils.networks.network import sharing
 from fxpils.networks.unet import Details
 
 # The weight of all that varies along the lattice, in units of what the modes miss.
@@ -74,9 +76,11 @@ class Combination(nn.Module):
     shapes: Tensor
     rest: Tensor
     gains: Tensor
+    widens_itself = ("shapes",)  # Only at the nodes that are asked for.
 
     def __init__(self, part: Part, modes: int, features: int, width: int, varying: int) -> None:
         super().__init__()
+        self._nodes: Table | None = None
         self.shapes = nn.Buffer(torch.zeros(*part.dofs.shape, modes))
         self.rest, self.gains = nn.Buffer(torch.zeros(part.components, 1)), nn.Buffer(torch.ones(3))
         self.whole = nn.Linear(features, 1 + modes)
@@ -102,6 +106,9 @@ class Combination(nn.Module):
             left, _, right = torch.linalg.svd(new.T @ old.double(), full_matrices=False)
             old.copy_(new @ left @ right)
 
+    def at(self, nodes: np.ndarray) -> "Combination":
+        return sharing(self, _nodes=Table(nodes) if len(nodes) < len(self.shapes) else None)
+
     def forward(
         self,
         features: Tensor,
@@ -110,12 +117,14 @@ class Combination(nn.Module):
     ) -> Tensor:
         """``(nodes × components, batch)``, given the channels, their splines and a remainder."""
         (size, reach, detail), numbers = self.gains, self.whole(features).T
-        values = self.shapes @ numbers[1:].to(self.shapes)
+        shapes = self.shapes[self._nodes.like(size)] if self._nodes else self.shapes
+        shapes = shapes.to(size.dtype)
+        values = shapes @ numbers[1:].to(shapes)
         if lattice is not None and self.varying is not None:
             channels, spline, remainder = lattice
             fields = self.varying(channels).mT
             local = spline(fields.flatten(1).T).T.reshape(len(values), *fields.shape[1:])
-            varying = torch.bmm(self.shapes[..., : fields.shape[1]], local)
+            varying = torch.bmm(shapes[..., : fields.shape[1]], local)
             values = torch.addcmul(values, detail, varying + remainder.view_as(values))
         # An amplitude without bounds could fall to zero early on, and never recover.
         amplitude = size * load * torch.exp(reach * torch.tanh(numbers[0] / (2 * reach)))

@@ -1,8 +1,9 @@
 """What the built-in networks have in common."""
 
+import copy
 import importlib
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from fxpils.base import BaseProblem
 from fxpils.core.maps import Table
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.core.subsets import Subset
 from fxpils.errors import InputError
 from fxpils.inputs.survey import Survey
 
@@ -26,6 +28,8 @@ DEFAULT = "lattice"
 
 Fielded = BaseProblem | Signature
 """What a network is built for: a problem, or only its fields when the weights are known."""
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Network(nn.Module):
@@ -52,8 +56,7 @@ class Network(nn.Module):
         self.settings = settings
         self.automatic: set[str] = set()
         self.steps: int | None = None
-        dofs = np.concatenate([part.dofs.ravel() for part in self.signature.stacked_parts()])
-        self._order = None if (np.diff(dofs) == 1).all() else Table(np.argsort(dofs))
+        self._order = order_of(self.signature)
 
     def adopt(self, earlier: dict[str, Any]) -> None:
         """Give up its automatic choices for those of a network whose weights it is to take."""
@@ -66,6 +69,13 @@ class Network(nn.Module):
         """Its ``state_dict`` for another mesh."""
         return self.state_dict()
 
+    def on_subsets(self, signature: Signature, subsets: dict[str, Subset]) -> "Network | None":
+        """A view from and to those subsets of the fields, if it can work on them alone.
+
+        It shares the weights, and so follows them. ``signature`` has the subsets' layouts.
+        """
+        return None
+
     def stacked_inputs(self, inputs: Fields) -> Tensor:
         """All inputs side by side, laid out with the batch innermost for sparse maps."""
         return torch.cat([inputs[name].T for name in self.signature.inputs]).T
@@ -76,6 +86,21 @@ class Network(nn.Module):
         if self._order:
             values = values.index_select(0, self._order.like(values))
         return self.signature.unstack(values.T)
+
+
+def order_of(signature: Signature) -> Table | None:
+    """From the parts' values one after another to the stacked dofs, unless those agree."""
+    dofs = np.concatenate([part.dofs.ravel() for part in signature.stacked_parts()])
+    return None if (np.diff(dofs) == 1).all() else Table(np.argsort(dofs))
+
+
+def sharing(module: Module, **changed: Any) -> Module:
+    """A module with other attributes or children, and the very same dictionaries of weights."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    for name, value in changed.items():
+        setattr(twin, name, value)
+    return twin
 
 
 def signature_of(problem: object) -> Signature:

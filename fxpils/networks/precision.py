@@ -14,22 +14,24 @@ def widened(module: nn.Module) -> nn.Module:
     """A shallow copy with float64 weights, through which gradients reach the originals.
 
     ``torch.func.functional_call`` would swap them in the module itself, under other threads.
+    The buffers that a module names in ``widens_itself`` are left to it.
     """
     twin = object.__new__(type(module))
     state = vars(twin)
     state.update(_widened_values(vars(module)))
     state["_parameters"] = _widened_values(module._parameters)
-    state["_buffers"] = _widened_values(module._buffers)
+    state["_buffers"] = _widened_values(module._buffers, getattr(type(module), "widens_itself", ()))
     state["_modules"] = {
         name: None if child is None else widened(child) for name, child in module._modules.items()
     }
     return twin
 
 
-def _widened_values(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value.to(_WIDER.get(value.dtype, value.dtype)) if isinstance(value, Tensor) else value
+def _widened_values(values: dict[str, Any], left: tuple[str, ...] = ()) -> dict[str, Any]:
+    return values | {
+        name: value.to(_WIDER.get(value.dtype, value.dtype))
         for name, value in values.items()
+        if isinstance(value, Tensor) and name not in left
     }
 
 
