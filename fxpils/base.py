@@ -141,6 +141,11 @@ class BaseProblem(ABC):
         residual = self.discrete.residual(*self.checked(solution, inputs))
         return batches.to_complex(residual, self.signature.unknowns)
 
+    def evaluate(self, solution: Given, inputs: Given) -> Fields:
+        """The ``outputs`` of any solution, differentiably."""
+        outputs = self.signature.evaluate(*self.checked(solution, inputs))
+        return batches.to_complex(outputs, self.signature.results)
+
     def checked(self, solution: Given, inputs: Given) -> tuple[Fields, Fields]:
         """Both as fields, from anything that an operator takes."""
         self.check_unchanged()

@@ -101,7 +101,12 @@ class Operator(nn.Module):
     def _range(self) -> RangeCheck:
         return RangeCheck(self.signature, self._linear_scales, self.limits, self._size)
 
-    def forward(self, inputs: Mapping[str, Any], extrapolate: bool = False) -> Fields:
+    def forward(
+        self,
+        inputs: Mapping[str, Any],
+        extrapolate: bool = False,
+        only: Sequence[str] | None = None,
+    ) -> Fields:
         """The solution for each sample, as ``(batch, dofs)`` tensors, complex if the problem is.
 
         An input is a tensor or an array in the stored order, a DOLFINx ``Function`` or
@@ -118,7 +123,11 @@ class Operator(nn.Module):
         solution = self.predict_in_chunks(fields, precise=True, sizes=sizes)
         if complaint := _not_finite(solution):
             self._object(complaint, extrapolate, stacklevel=4)
-        return batches.to_complex(solution, self.signature.unknowns)
+        names = list(self.signature.results if only is None else only)
+        results = solution | self.signature.evaluate(
+            solution, fields, [n for n in names if n not in solution]
+        )
+        return batches.to_complex({name: results[name] for name in names}, self.signature.results)
 
     def _object(self, complaint: str, extrapolate: bool, stacklevel: int) -> None:
         if not (extrapolate or self._is_lenient):
@@ -175,7 +184,7 @@ class Operator(nn.Module):
 
     def _predict(self, inputs: Fields, precise: bool, sizes: Tensor | None = None) -> Fields:
         solution = self.unconstrained(inputs, precise, sizes)
-        return self.signature.gauge(self.signature.impose(solution, inputs))
+        return self.signature.gauge(self.signature.impose(solution, inputs), inputs)
 
     def unconstrained(
         self, inputs: Fields, precise: bool = False, sizes: Tensor | None = None

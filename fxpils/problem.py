@@ -21,12 +21,15 @@ from fxpils.errors import InputError
 from fxpils.forms import arguments
 from fxpils.forms.assembly import Assembler
 from fxpils.forms.auxiliary import auxiliary_maps
-from fxpils.forms.compiler import batched_functional, discretize
+from fxpils.forms.compiler import Scope, discretize
 from fxpils.forms.complex import Realification
 from fxpils.forms.constraints import Boundary, Condition
+from fxpils.forms.expressions import as_expression, summed
 from fxpils.forms.features import boundary_features
 from fxpils.forms.fixed import Frozen, other_coefficients, physics_of
 from fxpils.forms.measures import EntityMaps
+from fxpils.forms.motion import find_displacement, moved_integrals
+from fxpils.forms.outputs import compile_outputs
 from fxpils.forms.screening import Screen
 from fxpils.forms.spaces import mesh_nodes
 from fxpils.inputs.distribution import Distribution
@@ -52,6 +55,9 @@ class Problem(BaseProblem):
         u: The unknown, or a list of them. Its present values start Newton's method.
         bcs: Dirichlet conditions, whose values may be inputs, and periodic or slip ones.
         inputs: What varies: by name, a distribution for each Function or Constant.
+        outputs: Quantities that the operator returns beside the unknowns, by name: a functional
+            or a list of them, an expression, or an expression and the space to put it in.
+        displacement: A vector expression of the inputs that moves the mesh.
         feedback: For a time step, the unknown that becomes each input of the next step.
         horizon: The number of time steps that training and testing roll out.
         P: A bilinear form to build the preconditioner from, in place of the Jacobian.
@@ -71,6 +77,8 @@ class Problem(BaseProblem):
         bcs: Sequence[Condition] = (),
         inputs: Mapping[str, Distribution] | None = None,
         *,
+        outputs: Mapping[str, Any] | None = None,
+        displacement: ufl.core.expr.Expr | None = None,
         feedback: Mapping[str, str] | None = None,
         horizon: int = 10,
         P: Any = None,
@@ -84,10 +92,9 @@ class Problem(BaseProblem):
             raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
         arguments.check_dirichlet_types(bcs, unknowns)
         arguments.check_memory(unknowns)
-        self._entity_maps = entity_maps = arguments.as_list(entity_maps or [])
+        entity_maps = arguments.as_list(entity_maps or [])
         given = list(arguments.residual_blocks(F, unknowns).values())
         domain = arguments.whole_mesh(given)
-        coefficients = other_coefficients(given, unknowns | targets)
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
 
@@ -97,27 +104,45 @@ class Problem(BaseProblem):
         blocks = dict(zip(unknowns, real.forms(given), strict=True))
         constraints = {name: real.constraint(c) for name, c in constraints.items()}
         layouts = {name: real.layout(name, domain) for name in varying}
-        forms = {name: discretize(form, varying, entity_maps) for name, form in blocks.items()}
-        support = {name: arguments.input_support(name, forms, constraints) for name in targets}
-
-        outputs, geometry = {name: layouts[name] for name in unknowns}, mesh_nodes(domain)
+        geometry = mesh_nodes(domain)
         geometry.periodic = boundary.periodic
-        self.signature = Signature(
-            geometry,
-            {name: layouts[name].reading(support[name]) for name in targets},
-            outputs,
-            support,
-            constraints,
-            boundary_features(domain, geometry, outputs, constraints),
-            feedback,
-            physics_of(list(blocks.values()), varying, outputs, geometry),
-        )
         samplers = {
             name: d.sampler_for(layouts[name], layouts[name].periodic(geometry))
             for name, d in (inputs or {}).items()
         }
+
+        self._scope = scope = Scope(domain, real, entity_maps)
+        moving = []
+        if displacement is not None:
+            displacement = as_expression(displacement, "The displacement")
+            moving.append(arguments.pinned(summed(displacement, domain)))
+        scope.displacement = find_displacement(
+            displacement, given, [*self.unknowns.values()], scope
+        )
+        motion = scope.displacement.motion if scope.displacement else None
+        forms = {
+            name: discretize(form, scope.varying, entity_maps) for name, form in blocks.items()
+        }
+        compiled, reported = compile_outputs(outputs, scope)
+        readers = [*forms.values(), *filter(None, [motion])]
+        support = {name: arguments.input_support(name, readers, constraints) for name in targets}
+        solved = {name: layouts[name] for name in unknowns}
+        described = [*blocks.values(), *(real.functional(form)[0] for form in moving)]
+        self.signature = Signature(
+            geometry,
+            {name: layouts[name].reading(support[name]) for name in targets},
+            solved,
+            support,
+            constraints,
+            boundary_features(domain, geometry, solved, constraints),
+            feedback,
+            physics_of(described, varying, solved, geometry),
+            compiled,
+            motion,
+        )
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
 
+        coefficients = other_coefficients([*given, *moving, *reported], real.originals)
         self.held_fixed = [*coefficients, *boundary.held_fixed()]
         self._frozen = Frozen(
             coefficients | boundary.fixed_values() | {"The mesh": domain.geometry.x}
@@ -125,7 +150,12 @@ class Problem(BaseProblem):
         initial = {name: torch.tensor(f.x.array)[None] for name, f in unknowns.items()}
         preconditioning = None if P is None else real.blocks(arguments.block_rows(P))
         assembler = Assembler(
-            list(blocks.values()), unknowns, targets, preconditioning, entity_maps
+            list(blocks.values()),
+            unknowns,
+            targets,
+            preconditioning,
+            entity_maps,
+            scope.displacement,
         )
         self.solver: ReferenceSolver = ReferenceSolver(
             assembler, self.signature, initial, partial(auxiliary_maps, unknowns)
@@ -135,10 +165,13 @@ class Problem(BaseProblem):
         elliptic = {} if real.complex_names else blocks
         self._screen = Screen(self.discrete, elliptic, varying, self.solver, entity_maps)
         set_gauges(Probes(self.discrete, assembler, self.solver.first_iterates))
+        if motion:
+            self.signature.moved_integrals = moved_integrals(self.signature, scope)
 
     def check_unchanged(self) -> None:
         """Refuse to go on if a coefficient that was frozen at set-up has another value now."""
-        self._frozen.check()
+        # Another thread's assembly may have the mesh moved.
+        (exclusive(self._frozen.check) if self.signature.motion else self._frozen.check)()
 
     @exclusive
     def survey(self) -> Survey:
@@ -180,11 +213,15 @@ class Problem(BaseProblem):
 
     def functional(self, form: ufl.Form) -> Callable[[Given, Given], Tensor]:
         """A UFL functional as a differentiable ``f(solution, inputs)`` with one value a sample."""
-        batched = batched_functional(form, self._real, self._entity_maps)
+        parts = self._scope.functional(form)
+        frozen = Frozen(other_coefficients([form], self._real.originals))
 
         def evaluate(solution: Given, inputs: Given) -> Tensor:
+            frozen.check()
             solution, inputs = self.checked(solution, inputs)
-            return batched(solution | inputs)
+            fields = solution | self.signature.placed(inputs)
+            values = [part(fields)[:, 0] for part in parts]
+            return torch.complex(*values) if len(values) == 2 else values[0]
 
         return evaluate
 

@@ -216,6 +216,7 @@ class DiscreteProblem:
 
     def residual(self, solution: Fields, inputs: Fields) -> Fields:
         """The residual with the constraints imposed first, and zero in the fixed rows."""
+        inputs = self.signature.placed(inputs)
         fields = inputs | self.signature.impose(solution, inputs)
         constraints = self.signature.constraints
         return {name: constraints[name].restrict(form(fields)) for name, form in self.forms.items()}

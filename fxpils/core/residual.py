@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +22,16 @@ _KEPT = 2**23
 # Numbers in a typical intermediate value: a CPU thread's should stay in its cache, and an
 # accelerator's should keep it busy.
 _THREAD_CHUNK, _ACCELERATOR_CHUNK = 2**17, 2**22
+
+
+class Term(Protocol):
+    """A differentiable function of a batch of fields, as plain data."""
+
+    @property
+    def supports(self) -> dict[str, np.ndarray]:
+        """For each field that it reads, the dofs that it can depend on."""
+
+    def __call__(self, fields: Fields) -> Tensor: ...
 
 
 class Chunk(NamedTuple):
@@ -227,10 +237,22 @@ class ScaledTerm:
     @property
     def supports(self) -> dict[str, np.ndarray]:
         # The factor depends on Constants and the form on Functions, so no name is in both.
-        inner = {
-            name: self.form.support(name) for term in self.form.terms for name in term.supports
-        }
-        return self.factor.supports | inner
+        return self.factor.supports | self.form.supports
+
+
+@dataclass(eq=False)
+class MappedTerm:
+    """A fixed matrix times a form."""
+
+    map: SparseMap
+    form: "BatchedForm"
+
+    def __call__(self, fields: Fields) -> Tensor:
+        return self.map(self.form(fields))
+
+    @property
+    def supports(self) -> dict[str, np.ndarray]:
+        return self.form.supports
 
 
 @dataclass(eq=False)
@@ -238,7 +260,7 @@ class BatchedForm:
     """A fixed vector plus terms that depend on the fields. No boundary conditions are applied."""
 
     vector: Table
-    terms: list[MatrixTerm | ScaledTerm | Integral]
+    terms: list[Term]
 
     def __call__(self, fields: Fields) -> Tensor:
         """The assembled vectors, ``(batch, test dofs)``, or ``(batch, 1)`` for a functional."""
@@ -262,6 +284,16 @@ class BatchedForm:
         sparse = [term for term in self.terms if not isinstance(term, QuadratureTerm)]
         return {name for term in sparse for name in term.supports}
 
+    @property
+    def supports(self) -> dict[str, np.ndarray]:
+        return {name: self.support(name) for term in self.terms for name in term.supports}
+
     def support(self, name: str) -> np.ndarray:
         """The sorted dofs of the field ``name`` that the form can depend on."""
         return union(term.supports[name] for term in self.terms if name in term.supports)
+
+
+def mapped(pairs: list[tuple[SparseMap, BatchedForm]]) -> BatchedForm:
+    """The sum of some matrices, each times its form."""
+    zero = Table(np.zeros(pairs[0][0].matrix.shape[0]))
+    return BatchedForm(zero, [MappedTerm(*pair) for pair in pairs])

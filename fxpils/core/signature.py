@@ -1,6 +1,7 @@
 """What an operator knows of its problem: the fields, their geometry and the constraints."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.cells import Nodes, laplacian
-from fxpils.core.constraints import Constraint
+from fxpils.core.constraints import Constraint, Gauge
 from fxpils.core.lattice import in_unit_box
 from fxpils.core.maps import SparseMap
+from fxpils.core.outputs import DISPLACEMENT, MovedIntegrals, Output
+from fxpils.core.residual import BatchedForm
 from fxpils.core.spaces import Fields, Layout, Part, nodes_of, union
 from fxpils.core.stepping import Stepping
 
@@ -51,6 +54,9 @@ class Signature:
             lies relative to the boundary, and that converge as the mesh is refined.
         feedback: For a time step, the unknown that becomes each input of the next step.
         physics: The form and its fixed data, unless a file of version 1 is the source.
+        outputs: The quantities that follow from a solution.
+        motion: The displacement of the mesh's nodes, from the inputs, if they move it.
+        moved_integrals: The norms and means on that moving mesh.
     """
 
     mesh: Nodes
@@ -61,6 +67,28 @@ class Signature:
     features: dict[str, np.ndarray]
     feedback: dict[str, str]
     physics: Physics | None = None
+    outputs: dict[str, Output] = field(default_factory=dict)
+    motion: BatchedForm | None = None
+    moved_integrals: MovedIntegrals | None = None
+
+    @cached_property
+    def results(self) -> dict[str, Layout]:
+        """The layouts of the unknowns and the outputs."""
+        return self.unknowns | {name: output.layout for name, output in self.outputs.items()}
+
+    def placed(self, inputs: Fields) -> Fields:
+        """The inputs as forms read them: with the mesh's displacement, if it moves."""
+        if self.motion is None or DISPLACEMENT in inputs:
+            return inputs
+        return inputs | {DISPLACEMENT: self.motion(inputs)}
+
+    def evaluate(
+        self, solution: Fields, inputs: Fields, names: Iterable[str] | None = None
+    ) -> Fields:
+        """Those outputs of a solution, or all."""
+        names = list(self.outputs if names is None else names)
+        fields = solution | self.placed(inputs) if names else {}
+        return {name: self.outputs[name].form(fields).contiguous() for name in names}
 
     @cached_property
     def stepping(self) -> Stepping:
@@ -169,15 +197,23 @@ class Signature:
                     level[:, dofs] = low.clamp(min=0) + high.clamp(max=0)
         return level
 
-    def gauge(self, solution: Fields) -> Fields:
-        """``solution`` with zero mean wherever a constant is undetermined."""
-        return {
-            name: c.gauge.remove(solution[name]) if c.gauge else solution[name]
-            for name, c in self.constraints.items()
-        }
+    def gauge(self, solution: Fields, inputs: Fields | None = None) -> Fields:
+        """``solution`` with zero mean wherever a constant is undetermined.
 
-    def squared_norms(self, solution: Fields) -> Fields:
+        Here and in the norms, ``inputs`` move the mesh, which is otherwise taken as it was read.
+        """
+        gauged = {name: solution[name] for name in self.constraints}
+        for name, gauge in ((n, c.gauge) for n, c in self.constraints.items() if c.gauge):
+            gauged[name] = gauge.remove(solution[name])
+            if inputs and self.moved_integrals:
+                volumes = self.moved_integrals.volumes[name](self.placed(inputs))
+                gauged[name] = _without_means(gauged[name], gauge, volumes)
+        return gauged
+
+    def squared_norms(self, solution: Fields, inputs: Fields | None = None) -> Fields:
         """The squared L² norm, ``(batch,)``, of each part of each unknown."""
+        if inputs and self.moved_integrals:
+            return _integrated(self.moved_integrals.squares, self.placed(inputs) | solution)
         norms: Fields = {}
         for name, layout in self.unknowns.items():
             norms |= layout.squared_norms(solution[name])
@@ -198,8 +234,11 @@ class Signature:
             if p.name in used
         }
 
-    def squared_gradients(self, solution: Fields) -> Fields:
+    def squared_gradients(self, solution: Fields, inputs: Fields | None = None) -> Fields:
         """That norm, ``(batch,)``, of each of those parts."""
+        if inputs and self.moved_integrals:
+            moved = _integrated(self.moved_integrals.derivatives, self.placed(inputs) | solution)
+            return {n: moved[n] * (x != 0) for n, x in self.squared_gradients(solution).items()}
         stacked, norms = self.stack(solution), {}
         for part in self.stacked_parts():
             if part.name in self.seminorms:
@@ -218,3 +257,15 @@ class Signature:
         """The dofs of half a wave of height one across the mesh."""
         phases = 3 * in_unit_box(self.mesh, nodes_of(part).points).sum(axis=1, keepdims=True)
         return part.to_dofs(np.cos(phases))
+
+
+def _integrated(functionals: dict[str, BatchedForm], fields: Fields) -> Fields:
+    fields = batches.aligned(fields)
+    return {name: functional(fields)[:, 0] for name, functional in functionals.items()}
+
+
+def _without_means(values: Tensor, gauge: Gauge, volumes: Tensor) -> Tensor:
+    """``Gauge.remove`` for basis functions with those integrals, ``(batch, dofs)``."""
+    pieces = SparseMap(1.0 * (abs(gauge.modes.matrix.T) + abs(gauge.means.matrix) > 0))
+    means = pieces(volumes * values) / gauge.modes(volumes, transpose=True)
+    return values - gauge.modes(means)

@@ -31,6 +31,7 @@ class Element:
         to_polynomials: Evaluation there.
         derivative: Its own: ``gradient``, ``divergence`` or ``curl``.
         seminorm: The matrix of that derivative's squared L² norm.
+        mapping: Basix's name for the map of values from the reference cell.
     """
 
     nodes: Nodes
@@ -41,6 +42,7 @@ class Element:
     to_polynomials: sp.csr_array
     derivative: str
     seminorm: sp.csr_array
+    mapping: str = "identity"
 
 
 @dataclass(eq=False)
@@ -258,6 +260,13 @@ class Layout:
     def squared_norms(self, values: Tensor) -> Fields:
         """Each part's squared L² norm, ``(batch,)``, from the field's values."""
         return {name: (values * mass(values)).sum(1) for name, mass in self._masses.items()}
+
+
+def numbers(name: str, shape: tuple[int, ...], is_complex: bool = False) -> Layout:
+    """The layout of a ``Constant``, or of any other few numbers."""
+    dofs = np.arange(np.prod(shape, dtype=int))[None]
+    layout = Layout([Part(name, dofs, None, sp.eye_array(1, format="csr"), shape)])
+    return layout.complexified() if is_complex else layout
 
 
 def union(dofs: Iterable[np.ndarray]) -> np.ndarray:

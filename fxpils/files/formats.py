@@ -7,9 +7,17 @@ released schema needs a new version, and an upgrade from the last.
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Constraint, Gauge, Gauged
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
+from fxpils.core.outputs import MovedIntegrals, Output
 from fxpils.core.problem import DiscreteProblem, MappedSampler, References, RowSampler
 from fxpils.core.program import PointMap, Program
-from fxpils.core.residual import BatchedForm, MatrixTerm, QuadratureTerm, ScaledTerm, SparseTerm
+from fxpils.core.residual import (
+    BatchedForm,
+    MappedTerm,
+    MatrixTerm,
+    QuadratureTerm,
+    ScaledTerm,
+    SparseTerm,
+)
 from fxpils.core.signature import Physics, Signature
 from fxpils.core.spaces import Element, Layout, Part
 from fxpils.files import version1
@@ -35,9 +43,23 @@ OPERATOR_STATE = (
     ),
 )
 """With ``SCALE``, the records in ``Operator.state``."""
+_INTEGRAL = "names program derivatives supports size"
+FORMS = (
+    Record("form", BatchedForm, "vector terms"),
+    Record("linear term", MatrixTerm, "name map"),
+    Record("scaled form", ScaledTerm, "factor form"),
+    Record("mapped form", MappedTerm, "map form"),
+    Record("integral by entities", QuadratureTerm, f"{_INTEGRAL} entities rows"),
+    Record("integral by matrices", SparseTerm, f"{_INTEGRAL} maps"),
+    Record("operations", Program, "inputs constants operations operands"),
+    Record("values at points", PointMap, "map entities"),
+)
 FIELDS = (
     Record(
-        "fields", Signature, "mesh inputs unknowns support constraints features feedback physics"
+        "fields",
+        Signature,
+        "mesh inputs unknowns support constraints features feedback physics "
+        "outputs motion moved_integrals",
     ),
     Record("fixed data", Physics, "form constants functions regions differentiated"),
     Record("field", Layout, "parts"),
@@ -45,14 +67,17 @@ FIELDS = (
     Record(
         "element",
         Element,
-        "nodes volumes to_values to_dofs polynomials to_polynomials derivative seminorm",
+        "nodes volumes to_values to_dofs polynomials to_polynomials derivative seminorm mapping",
     ),
     Record("nodes", Nodes, "points cells reference cell_type degree submesh periodic"),
     Record("dirichlet", Constraint, "fixed values sources gauge links"),
     Record("null space", Gauge, "modes means"),
     Record("matrix", SparseMap, "matrix"),
     Record("constant", Table, "values"),
+    Record("output", Output, "layout form"),
+    Record("integrals on a moving mesh", MovedIntegrals, "squares derivatives volumes"),
     SCALE,
+    *FORMS,
 )
 
 OPERATOR = Format("fxpils operator", 2, FIELDS + OPERATOR_STATE, {1: version1.operator})
@@ -77,16 +102,6 @@ SAMPLERS = (
     Record("rows", RowSampler, "rows"),
     Record("mapped samples", MappedSampler, "source map"),
     Record("complex samples", PairSampler, "real imaginary"),
-)
-_INTEGRAL = "names program derivatives supports size"
-FORMS = (
-    Record("form", BatchedForm, "vector terms"),
-    Record("linear term", MatrixTerm, "name map"),
-    Record("scaled form", ScaledTerm, "factor form"),
-    Record("integral by entities", QuadratureTerm, f"{_INTEGRAL} entities rows"),
-    Record("integral by matrices", SparseTerm, f"{_INTEGRAL} maps"),
-    Record("operations", Program, "inputs constants operations operands"),
-    Record("values at points", PointMap, "map entities"),
 )
 PRECONDITIONERS = (
     Record(
@@ -113,7 +128,7 @@ PROBLEM = Format(
         Record("states taken", Responses, "inputs states solves modes has_few_numbers"),
         Record("modes", Modes, "shapes mean size reach missed remainder"),
         Record("test batch", References, "inputs states failures"),
-        *(*FIELDS, *SAMPLERS, *FORMS, *PRECONDITIONERS),
+        *(*FIELDS, *SAMPLERS, *PRECONDITIONERS),
     ),
     {1: version1.problem},
 )

@@ -47,7 +47,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "part": {"shape": None, "element": None, "is_complex": False},
     "nodes": {"submesh": None, "periodic": ()},
     "dirichlet": {"links": None},
-    "fields": {"physics": None},
+    "fields": {"physics": None, "outputs": {}, "motion": None, "moved_integrals": None},
     "measure": {"energy": None},
 }
 # The numbers that its networks had in their code.

@@ -14,6 +14,7 @@ from fxpils.core.residual import BatchedForm
 from fxpils.core.spaces import union
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient
+from fxpils.forms.displacement import meshes_of
 from fxpils.forms.measures import fix_quadrature
 from fxpils.inputs.distribution import Distribution
 
@@ -156,16 +157,15 @@ def input_targets(
 
 def whole_mesh(forms: Iterable[ufl.Form]) -> mesh.Mesh:
     """The mesh of which any others in the forms are submeshes."""
-    domains = dict.fromkeys(d for form in forms for d in ufl.domain.extract_domains(form))
-    meshes = [mesh.Mesh(domain.ufl_cargo(), domain) for domain in domains]
+    meshes = [other for form in forms for other in meshes_of(form)]
     return max(meshes, key=lambda m: (m.topology.dim, len(m.geometry.dofmaps[0])))
 
 
 def input_support(
-    name: str, forms: dict[str, BatchedForm], constraints: dict[str, Constraint]
+    name: str, forms: Iterable[BatchedForm], constraints: dict[str, Constraint]
 ) -> np.ndarray:
     """The dofs of an input that the forms or the Dirichlet conditions read."""
-    read = [form.support(name) for form in forms.values()]
+    read = [form.support(name) for form in forms]
     read += [c.sources[name].matrix.indices for c in constraints.values() if name in c.sources]
     support = union(read)
     if not support.size:

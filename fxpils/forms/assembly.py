@@ -3,16 +3,19 @@
 import fcntl
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 import ufl
 from dolfinx import common, cpp, fem, graph, jit, la
 from ufl.algorithms import expand_derivatives, extract_type
 
 from fxpils.core.protocols import Sample
+from fxpils.forms.displacement import Displacement
 from fxpils.forms.measures import (
     EntityMaps,
     by_mesh,
@@ -26,6 +29,7 @@ from fxpils.forms.measures import (
 from fxpils.solvers.petsc import exclusive
 
 Coefficient: TypeAlias = fem.Function | fem.Constant
+Variable: TypeAlias = Coefficient | Displacement
 
 Blocks = Sequence[Sequence[ufl.Form | None]]
 
@@ -204,14 +208,17 @@ def vector_size(form: ufl.Form) -> int:
     return dofmap.index_map.size_local * dofmap.index_map_bs
 
 
-def values_of(coefficient: Coefficient) -> np.ndarray:
+def values_of(coefficient: Variable) -> np.ndarray:
     """A flat, writable view of the coefficient's values."""
-    is_function = isinstance(coefficient, fem.Function)
-    return coefficient.x.array if is_function else coefficient.value.reshape(-1)
+    if isinstance(coefficient, fem.Function):
+        return coefficient.x.array
+    return coefficient.value.reshape(-1)
 
 
 class Assembler:
     """It works on copies of the unknowns and inputs, so the user's own keep their values.
+
+    With a ``displacement``, it moves the mesh for each assembly, and puts it back.
 
     Attributes:
         copies: Those copies, by name.
@@ -228,8 +235,10 @@ class Assembler:
         inputs: dict[str, Coefficient],
         preconditioning: Blocks | None,
         entity_maps: EntityMaps = (),
+        displacement: Displacement | None = None,
     ) -> None:
-        self._entity_maps = entity_maps
+        self._entity_maps, self._displacement = entity_maps, displacement
+        self._moved = displacement.applied if displacement else nullcontext
         self.copies = {
             name: fem.Function(original.function_space, dtype=np.float64)
             if isinstance(original, fem.Function)
@@ -252,7 +261,8 @@ class Assembler:
 
     def _reads(self, form: ufl.Form) -> set[str]:
         read = {*form.coefficients(), *form.constants()}
-        return {name for name, copy in self.copies.items() if copy in read}
+        moving = self._displacement.motion.supports if self._displacement else ()
+        return {name for name, copy in self.copies.items() if copy in read or name in moving}
 
     def _on_copies(self, form: ufl.Form) -> ufl.Form:
         plain = {a: ufl.Argument(a.ufl_function_space(), a.number()) for a in form.arguments()}
@@ -282,6 +292,9 @@ class Assembler:
     def set_inputs(self, inputs: Sample) -> None:
         for name, values in inputs.items():
             values_of(self.copies[name])[:] = values
+        if displacement := self._displacement:
+            fields = {name: torch.tensor(values_of(c))[None] for name, c in self.copies.items()}
+            values_of(displacement)[:] = displacement.motion(fields)[0].numpy()
 
     def _set_state(self, state: np.ndarray) -> None:
         start = 0
@@ -294,8 +307,10 @@ class Assembler:
         """The stacked residual, with no boundary conditions."""
         self._set_state(state)
         rows = [np.zeros(values_of(unknown).size) for unknown in self._unknowns]
-        for values, form in zip(rows, self._compiled_forms, strict=True):
-            form.add_to(values)
+        forms = self._compiled_forms
+        with self._moved():
+            for values, form in zip(rows, forms, strict=True):
+                form.add_to(values)
         return np.concatenate(rows)
 
     def jacobian_arguments(self, state: np.ndarray) -> list[np.ndarray]:
@@ -313,13 +328,14 @@ class Assembler:
 
     def _matrix(self, blocks: list[list[BilinearForm | None]]) -> sp.csr_array:
         sizes = [values_of(unknown).size for unknown in self._unknowns]
-        rows = [
-            [
-                sp.csr_array((height, width)) if block is None else block.assemble()
-                for block, width in zip(row, sizes, strict=True)
+        with self._moved():
+            rows = [
+                [
+                    sp.csr_array((height, width)) if block is None else block.assemble()
+                    for block, width in zip(row, sizes, strict=True)
+                ]
+                for row, height in zip(blocks, sizes, strict=True)
             ]
-            for row, height in zip(blocks, sizes, strict=True)
-        ]
         return rows[0][0] if len(rows) == 1 else sp.block_array(rows, format="csr")
 
 

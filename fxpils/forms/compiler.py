@@ -1,30 +1,30 @@
 """A UFL form as a ``BatchedForm``."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
-import torch
 import ufl
-from dolfinx import fem
-from torch import Tensor
+from dolfinx import fem, mesh
 from ufl.algorithms import compute_form_data
 from ufl.algorithms.check_arities import ArityMismatch, check_form_arity
 
+from fxpils.core.cells import Nodes
 from fxpils.core.maps import SparseMap, Table
+from fxpils.core.outputs import DISPLACEMENT
 from fxpils.core.residual import BatchedForm, Integral, MatrixTerm, ScaledTerm
-from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.forms.arguments import is_empty, pinned
 from fxpils.forms.assembly import (
-    Coefficient,
+    Variable,
     assemble_matrix,
     assemble_vector,
     vector_size,
 )
 from fxpils.forms.complex import Realification
-from fxpils.forms.fixed import Frozen, other_coefficients
+from fxpils.forms.displacement import Displacement
 from fxpils.forms.measures import (
     EntityMaps,
     by_mesh,
@@ -34,12 +34,13 @@ from fxpils.forms.measures import (
     restricted,
 )
 from fxpils.forms.points import Side, quadrature
-from fxpils.forms.splitting import FIXED, Affine, split
+from fxpils.forms.spaces import mesh_nodes
+from fxpils.forms.splitting import FIXED, Affine, Parts, split
 from fxpils.forms.terms import quadrature_term
 
 
 def discretize(
-    form: ufl.Form, varying: dict[str, Coefficient], entity_maps: EntityMaps = ()
+    form: ufl.Form, varying: dict[str, Variable], entity_maps: EntityMaps = ()
 ) -> BatchedForm:
     """A linear form or a functional as a function of the ``varying`` Functions and Constants.
 
@@ -53,7 +54,10 @@ def discretize(
 
     integrals: dict[Affine | None, list[ufl.Integral]] = defaultdict(list)
     for integral in whole.integrals():
-        for kind, part in split(integral.integrand(), names).items():
+        # On a moving mesh no term has a fixed matrix.
+        integrand = integral.integrand()
+        parts: Parts = {None: integrand} if DISPLACEMENT in varying else split(integrand, names)
+        for kind, part in parts.items():
             if not isinstance(part, ufl.classes.Zero):
                 integrals[kind].append(integral.reconstruct(integrand=part))
 
@@ -94,7 +98,7 @@ def _matrix(form: ufl.Form, function: fem.Function, entity_maps: EntityMaps) -> 
 
 
 def _quadrature_terms(
-    form: ufl.Form, varying: dict[str, Coefficient], size: int, entity_maps: EntityMaps
+    form: ufl.Form, varying: dict[str, Variable], size: int, entity_maps: EntityMaps
 ) -> Iterator[Integral]:
     domain = mesh_of(form)
     lowered = compute_form_data(
@@ -116,7 +120,7 @@ def _quadrature_terms(
 
 
 def _factor_term(
-    factor: ufl.core.expr.Expr, form: ufl.Form, varying: dict[str, Coefficient]
+    factor: ufl.core.expr.Expr, form: ufl.Form, varying: dict[str, Variable]
 ) -> Integral:
     """An expression in Constants, as a functional with one point of unit weight."""
     domain, first = mesh_of(form), np.zeros(1, int)
@@ -124,7 +128,7 @@ def _factor_term(
     return quadrature_term(factor, varying, [anywhere], np.ones(1), 1)
 
 
-def _check(form: ufl.Form, varying: dict[str, Coefficient]) -> None:
+def _check(form: ufl.Form, varying: dict[str, Variable]) -> None:
     if len(form.arguments()) > 1:
         raise InputError(
             "The form has more than one test or trial function. Give a residual with one test "
@@ -143,26 +147,47 @@ def _check(form: ufl.Form, varying: dict[str, Coefficient]) -> None:
         )
 
 
-def batched_functional(
-    form: ufl.Form, real: Realification, entity_maps: EntityMaps = ()
-) -> Callable[[Fields], Tensor]:
-    """``form`` as a function of the unknowns and inputs, with one value a sample."""
-    if is_empty(form) or form.arguments():
-        raise InputError(
-            "A functional is an integral without test or trial functions. Write it with the "
-            "unknown Function, such as ufl.inner(u, u) * ufl.dx."
-        )
-    if {*form.coefficients(), *form.constants()}.isdisjoint(real.originals.values()):
-        raise InputError(
-            "The functional has none of the problem's unknowns or inputs. Write it with the "
-            "same Functions; a LinearProblem's unknowns are in problem.unknowns."
-        )
-    frozen = Frozen(other_coefficients([form], real.originals))
-    parts = [discretize(part, real.twins, entity_maps) for part in real.functional(pinned(form))]
+@dataclass
+class Scope:
+    """What the forms and expressions of one problem are compiled against.
 
-    def evaluate(fields: Fields) -> Tensor:
-        frozen.check()
-        values = [part(fields)[:, 0] for part in parts]
-        return torch.complex(*values) if len(values) == 2 else values[0]
+    Attributes:
+        domain: Its mesh, of which any others are submeshes.
+        real: Its unknowns and inputs.
+        entity_maps: Those of the submeshes.
+        displacement: That of the mesh, if it moves.
+    """
 
-    return evaluate
+    domain: mesh.Mesh
+    real: Realification
+    entity_maps: EntityMaps
+    displacement: Displacement | None = None
+
+    @property
+    def varying(self) -> dict[str, Variable]:
+        moving = {DISPLACEMENT: self.displacement} if self.displacement else {}
+        return {**self.real.twins, **moving}
+
+    def submesh(self, other: mesh.Mesh) -> Nodes | None:
+        return None if other.ufl_domain() == self.domain.ufl_domain() else mesh_nodes(other)
+
+    def functional(self, form: ufl.Form, what: str = "The functional") -> list[BatchedForm]:
+        """Its real part, and its imaginary part if it or the problem is complex."""
+        if is_empty(form) or form.arguments():
+            raise InputError(
+                f"{what} should be an integral without test or trial functions. Write it with the "
+                "unknown Function, such as ufl.inner(u, u) * ufl.dx."
+            )
+        self.require_variable(form, what)
+        parts = self.real.functional(pinned(form))
+        return [discretize(part, self.varying, self.entity_maps) for part in parts]
+
+    def require_variable(self, form: ufl.Form, what: str) -> None:
+        """Refuse what cannot vary. A volume can, on a moving mesh."""
+        read = {*form.coefficients(), *form.constants()}
+        is_geometric = self.displacement and not form.coefficients()
+        if read.isdisjoint(self.real.originals.values()) and not is_geometric:
+            raise InputError(
+                f"{what} has none of the problem's unknowns or inputs. Write it with the same "
+                "Functions; a LinearProblem's unknowns are in problem.unknowns."
+            )

@@ -77,7 +77,7 @@ class Realification:
 
     def _fixed(self, forms: Iterable[ufl.Form]) -> list[Coefficient]:
         """In the order of their creation, by which ``Physics`` knows their twins."""
-        found = {c for form in forms for c in (*form.coefficients(), *form.constants())}
+        found = {c for form in forms for c in extract_type(form, (fem.Function, fem.Constant))}
         return sorted(found - set(self.originals.values()), key=lambda c: c.count())
 
     def forms(self, forms: Sequence[ufl.Form]) -> list[ufl.Form]:
@@ -109,6 +109,10 @@ class Realification:
         """Its real part, and its imaginary part if it or the problem is complex."""
         real, imaginary = map(_form, self._integrals(form, self._with_fixed([form])))
         return [real, imaginary] if self.complex_names or not imaginary.empty() else [real]
+
+    def expression(self, expression: ufl.core.expr.Expr) -> Pair:
+        """The same for one whose tensor algebra and derivatives have been expanded."""
+        return rewrite(expression, self._with_fixed([expression]), bool(self.complex_names))
 
     def _with_fixed(self, forms: Sequence[ufl.Form]) -> Terminals:
         terminals = dict(self._terminals)

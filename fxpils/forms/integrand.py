@@ -9,10 +9,18 @@ from ufl import classes
 from ufl.corealg.traversal import cutoff_unique_post_traversal
 
 from fxpils.errors import InputError
-from fxpils.forms.assembly import Coefficient, values_of
+from fxpils.forms.assembly import Variable, values_of
+from fxpils.forms.displacement import Displacement
 from fxpils.forms.graph import Graph, Node, ancestry
 from fxpils.forms.measures import NO_DERIVATIVE
-from fxpils.forms.points import Gather, Side, components, geometric_value, interpolate
+from fxpils.forms.points import (
+    Gather,
+    Side,
+    components,
+    coordinate_table,
+    interpolate,
+    reference_value,
+)
 
 _SAME_NAME = "Abs Sqrt Exp Erf Cos Sin Tan Cosh Sinh Tanh Acos Asin Atan Atan2 EQ NE LT LE GT GE"
 _OPERATIONS = {
@@ -47,16 +55,18 @@ class Atom:
 class Expansion:
     """Builds a graph whose inputs are the ``varying`` coefficients and then the test function."""
 
-    def __init__(self, varying: list[Coefficient], sides: list[Side]) -> None:
+    def __init__(self, varying: list[Variable], sides: list[Side]) -> None:
         self.graph = Graph(len(varying) + 1)
         self.atoms: dict[Node, Atom] = {}
         self._inputs = {coefficient: i for i, coefficient in enumerate(varying)}
         self._sides = sides
+        self._displacement = next((x for x in varying if isinstance(x, Displacement)), None)
         self._undefined = self.graph.node("undefined", (self.graph.inputs[0],), 1)
         self._components = cache(lambda function: components(function.ufl_function_space()))
         self._nodes: dict[classes.Expr, dict[Component, Node]] = {}
 
-    def expand(self, integrand: classes.Expr) -> Node:
+    def expand(self, integrand: classes.Expr) -> list[Node]:
+        """Its components."""
         stops = [issubclass(kind, _MODIFIERS) for kind in classes.Expr._ufl_all_classes_]
         for expr in cutoff_unique_post_traversal(integrand, stops):
             if isinstance(expr, classes.MultiIndex | classes.Label):
@@ -71,14 +81,14 @@ class Expansion:
                 for component in np.ndindex(shape)
                 for values in np.ndindex(sizes)
             }
-        root = self._nodes[integrand][()]
-        if self._undefined in ancestry([root]):
+        roots = list(self._nodes[integrand].values())
+        if self._undefined in ancestry(roots):
             raise InputError(NO_DERIVATIVE)
-        return root
+        return roots
 
     def number(self, input: int, dof: int) -> Node:
         """One dof of an input, the same at all points."""
-        return self._atom(Atom(input, [Gather(np.array([[dof]]), _UNIT[0])], _UNIT))
+        return self.atom(Atom(input, [Gather(np.array([[dof]]), _UNIT[0])], _UNIT))
 
     def _entry(self, expr: classes.Expr, component: Component, bound: dict[int, int]) -> Node:
         """One component of an expression, for given values of its free indices."""
@@ -127,7 +137,7 @@ class Expansion:
             shape, expr = expr.ufl_shape, expr.ufl_operands[0]
         match expr:
             case classes.GeometricQuantity():
-                return self.graph.fixed(geometric_value(expr, component, directions, side))
+                return self._geometry(expr, component, directions, side)
             case fem.Constant():
                 dof = _flat(component, expr.ufl_shape)
                 if expr in self._inputs:
@@ -142,6 +152,24 @@ class Expansion:
             "interpolate that factor into a Function if it is fixed."
         )
 
+    def _geometry(
+        self,
+        quantity: classes.GeometricQuantity,
+        component: Component,
+        directions: Component,
+        side: Side,
+    ) -> Node:
+        graph = self.graph
+        if not (linear := coordinate_table(quantity, component, directions, side)):
+            return graph.fixed(reference_value(quantity, component, directions, side))
+        (table, axis), geometry = linear, side.domain.geometry
+        at_rest = graph.fixed(interpolate(table, geometry.x[side.nodes, axis].astype(np.float64)))
+        if not (displacement := self._displacement):
+            return at_rest
+        dofs = displacement.nodes(side.domain)[side.nodes] * geometry.dim + axis
+        moved = self.atom(Atom(self._inputs[displacement], [Gather(dofs, _UNIT[0])], table))
+        return graph.add(at_rest, moved)
+
     def _function(
         self, function: classes.FormArgument, flat: int, directions: Component, side: Side
     ) -> Node:
@@ -153,9 +181,9 @@ class Expansion:
         if isinstance(function, fem.Function) and function not in self._inputs:
             local = np.sum([values_of(function)[dofs] * weights for dofs, weights in gathers], 0)
             return self.graph.fixed(interpolate(table, local))
-        return self._atom(Atom(self._inputs.get(function, len(self._inputs)), gathers, table))
+        return self.atom(Atom(self._inputs.get(function, len(self._inputs)), gathers, table))
 
-    def _atom(self, atom: Atom) -> Node:
+    def atom(self, atom: Atom) -> Node:
         graph, (first, *_) = self.graph, atom.gathers
         if not (atom.table.any() and first.weights.any()):
             return graph.zero

@@ -113,10 +113,10 @@ class Side:
             for k in np.flatnonzero(entries.any(axis=(0, 2)))
         ]
 
-    def nodes(self, axis: int) -> np.ndarray:
-        """One coordinate of the cells' geometry nodes, vertices first: ``(nodes, entities)``."""
-        geometry = self.domain.geometry
-        return geometry.x[geometry.dofmaps[0][self.cells].T, axis].astype(np.float64)
+    @property
+    def nodes(self) -> np.ndarray:
+        """The cells' geometry nodes, vertices first: ``(nodes, entities)``."""
+        return self.domain.geometry.dofmaps[0][self.cells].T
 
 
 def interpolate(table: np.ndarray, local: np.ndarray) -> np.ndarray:
@@ -197,19 +197,39 @@ def components(space: fem.FunctionSpace) -> list[Basis]:
     return [Basis(scalar, dofs[:, i % block :: block], 0, transformed) for i in range(size)]
 
 
-def geometric_value(
+def coordinate_table(
+    quantity: classes.GeometricQuantity,
+    component: tuple[int, ...],
+    directions: tuple[int, ...],
+    side: Side,
+) -> tuple[np.ndarray, int] | None:
+    """A quantity that is linear in one coordinate of the side's nodes, as a table and that axis."""
+    cell, unit = side.domain.basix_cell(), np.eye(side.domain.geometry.dofmaps[0].shape[1])
+    match quantity:
+        case classes.SpatialCoordinate() | classes.Jacobian():
+            element = side.domain.ufl_domain().ufl_coordinate_element().sub_elements[0]
+            return side.table(element, component[1:] + directions), component[0]
+        case classes.CellVertices():
+            return unit[None, :, component[:1]], component[1]
+        case classes.CellEdgeVectors():
+            start, end = basix.topology(cell)[1][component[0]]
+            return (unit[start] - unit[end])[None, :, None], component[1]
+        case classes.FacetEdgeVectors():
+            edge = basix.topology(basix.cell.subentity_types(cell)[2][0])[1][component[0]]
+            start, end = np.array(basix.topology(cell)[2])[:, edge][side.facets].T
+            return (unit[:, start] - unit[:, end])[None], component[1]
+    return None
+
+
+def reference_value(
     quantity: classes.GeometricQuantity,
     component: tuple[int, ...],
     directions: tuple[int, ...],
     side: Side,
 ) -> np.ndarray | float:
-    """A component's derivative along reference axes; it broadcasts to ``(points, entities)``."""
+    """A component of any other quantity; it broadcasts to ``(points, entities)``."""
     cell = side.domain.basix_cell()
     match quantity:
-        case classes.SpatialCoordinate() | classes.Jacobian():
-            element = side.domain.ufl_domain().ufl_coordinate_element().sub_elements[0]
-            table = side.table(element, component[1:] + directions)
-            return interpolate(table, side.nodes(component[0]))
         case classes.CellCoordinate() if not directions:
             return side.points[side.placement, :, component[0]].T
         case classes.QuadratureWeight():
@@ -224,16 +244,6 @@ def geometric_value(
             return basix.cell.facet_outward_normals(cell)[side.facets, *component]
         case classes.CellFacetJacobian():
             return basix.cell.facet_jacobians(cell)[side.facets, *component]
-        case classes.CellVertices():
-            return side.nodes(component[1])[component[0]]
-        case classes.CellEdgeVectors():
-            start, end = side.nodes(component[1])[basix.topology(cell)[1][component[0]]]
-            return start - end
-        case classes.FacetEdgeVectors():
-            edge = basix.topology(basix.cell.subentity_types(cell)[2][0])[1][component[0]]
-            vertices = np.array(basix.topology(cell)[2])[:, edge][side.facets].T
-            start, end = np.take_along_axis(side.nodes(component[1]), vertices, axis=0)
-            return start - end
     raise InputError(
         f"The form uses {type(quantity).__name__}, which fxpils does not support on this mesh. "
         "Put its values into a discontinuous Lagrange Function and use that."

@@ -9,7 +9,7 @@ import ufl
 from dolfinx import fem, mesh
 
 from fxpils.core.cells import Nodes, cell_volumes
-from fxpils.core.spaces import Element, Layout, Part
+from fxpils.core.spaces import Element, Layout, Part, numbers
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, assemble_matrix, cell_dofs
 
@@ -31,8 +31,7 @@ def mesh_nodes(domain: mesh.Mesh) -> Nodes:
 def layout_of(name: str, coefficient: Coefficient, domain: mesh.Mesh | None = None) -> Layout:
     """``domain`` is the problem's mesh, if the coefficient may be on a submesh of it."""
     if isinstance(coefficient, fem.Constant):
-        dofs, mass = np.arange(coefficient.value.size)[None], sp.eye_array(1, format="csr")
-        return Layout([Part(name, dofs, None, mass, coefficient.ufl_shape)])
+        return numbers(name, coefficient.ufl_shape)
     space = coefficient.function_space
     is_whole = domain is None or space.mesh.ufl_domain() == domain.ufl_domain()
     submesh = None if is_whole else mesh_nodes(space.mesh)
@@ -145,7 +144,10 @@ def _element(name: str, space: fem.FunctionSpace, submesh: Nodes | None) -> Elem
     polynomials, volumes = nodes_of_space(holding, submesh), _shares(space, nodes)
     word, derivative = DERIVATIVES.get(element.map_type, ("gradient", ufl.grad))
     seminorm = _gram(space, derivative) if polynomials.degree else sp.csr_array((len(probe),) * 2)
-    return Element(nodes, volumes, to_values, to_dofs, polynomials, at(polynomials), word, seminorm)
+    to_polynomials, mapping = at(polynomials), element.map_type.name
+    return Element(
+        nodes, volumes, to_values, to_dofs, polynomials, to_polynomials, word, seminorm, mapping
+    )
 
 
 def _interpolation_points(space: fem.FunctionSpace, submesh: Nodes | None, shared: bool) -> Nodes:
@@ -154,9 +156,9 @@ def _interpolation_points(space: fem.FunctionSpace, submesh: Nodes | None, share
     keys = np.arange(points.shape[0] * points.shape[1])
     if shared:
         keys = geometry.fingerprints(np.rint(2**20 * geometry.linear.basis(reference))).ravel()
-    _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    _, first, labels = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(first)  # Neighbours stay near one another in memory.
-    cells = np.argsort(order)[numbers].reshape(points.shape[:2])
+    cells = np.argsort(order)[labels].reshape(points.shape[:2])
     points = points.reshape(len(keys), -1)[first[order]]
     return Nodes(points, cells, reference, geometry.cell_type, 0, submesh)
 

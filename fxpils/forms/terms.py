@@ -5,16 +5,18 @@ from collections import defaultdict
 import numpy as np
 import scipy.sparse as sp
 import ufl
+from ufl.algorithms import extract_type
 
 from fxpils.core.maps import SparseMap
+from fxpils.core.outputs import DISPLACEMENT
 from fxpils.core.program import PointMap
 from fxpils.core.residual import Integral, QuadratureTerm, SparseTerm
 from fxpils.core.spaces import union
 from fxpils.forms.adjoint import Adjoint, SummedAdjoint
-from fxpils.forms.assembly import Coefficient, values_of
+from fxpils.forms.assembly import Variable, values_of
 from fxpils.forms.graph import Graph, Integrator, Node, ancestry, emit
 from fxpils.forms.integrand import Atom, Expansion
-from fxpils.forms.points import Side
+from fxpils.forms.points import Gather, Side
 
 _ENTRIES_PER_ROW = 1.5
 """How many sparse matrix entries take as long as one row of a program's values, at batch 8."""
@@ -31,22 +33,67 @@ _MOST_ENTRIES = 2**23
 
 def quadrature_term(
     integrand: ufl.core.expr.Expr,
-    varying: dict[str, Coefficient],
+    varying: dict[str, Variable],
     sides: list[Side],
     weights: np.ndarray,
     size: int,
 ) -> Integral:
     """The weighted sum of a lowered integrand over the points, as a vector of ``size`` dofs."""
-    terminals = set(ufl.corealg.traversal.traverse_unique_terminals(integrand))
-    # One field at least is needed, to tell the batch size.
-    names = [name for name in varying if varying[name] in terminals] or list(varying)[:1]
+    names = _names(integrand, varying)
     expansion = Expansion([varying[name] for name in names], sides)
-    graph, atoms = expansion.graph, expansion.atoms
-    root = expansion.expand(integrand)
-    is_functional = not any(isinstance(terminal, ufl.Argument) for terminal in terminals)
-    if is_functional:
-        root = graph.mul(root, expansion.number(len(names), 0))
+    (root,) = expansion.expand(integrand)
+    if is_functional := not extract_type(integrand, ufl.Argument):
+        root = expansion.graph.mul(root, expansion.number(len(names), 0))
+    sizes = [*(values_of(varying[name]).size for name in names), size]
+    # A functional would lose digits in the one long row of its matrix.
+    return _term(expansion, root, weights, names, sizes, len(sides[0].cells), not is_functional)
 
+
+def pointwise_term(
+    vector: ufl.core.expr.Expr,
+    varying: dict[str, Variable],
+    side: Side,
+    rows: np.ndarray,
+    shares: np.ndarray,
+    size: int,
+) -> Integral:
+    """A lowered vector's values times ``shares``, added to ``rows`` of a vector of ``size``.
+
+    Both arrays are ``(components, points, entities)``.
+    """
+    names, count = _names(vector, varying), rows.shape[1]
+    expansion, table = (
+        Expansion([varying[name] for name in names], [side]),
+        np.eye(count)[..., None],
+    )
+    graph, gathers = expansion.graph, map(Gather, rows, shares)
+    root = graph.sum(
+        graph.mul(value, expansion.atom(Atom(len(names), [gather], table)))
+        for value, gather in zip(expansion.expand(vector), gathers, strict=True)
+    )
+    sizes = [*(values_of(varying[name]).size for name in names), size]
+    return _term(expansion, root, np.ones(count), names, sizes, len(side.cells), True)
+
+
+def _names(expression: ufl.core.expr.Expr, varying: dict[str, Variable]) -> list[str]:
+    """The fields that it reads. One at least is needed, to tell the batch size."""
+    terminals = set(ufl.corealg.traversal.traverse_unique_terminals(expression))
+    has_geometry = any(isinstance(x, ufl.classes.GeometricQuantity) for x in terminals)
+    read = [n for n in varying if (has_geometry if n == DISPLACEMENT else varying[n] in terminals)]
+    return read or list(varying)[:1]
+
+
+def _term(
+    expansion: Expansion,
+    root: Node,
+    weights: np.ndarray,
+    names: list[str],
+    sizes: list[int],
+    entities: int,
+    may_be_sparse: bool,
+) -> Integral:
+    """The integral of ``root``, which is linear in the test function, in the faster of two ways."""
+    graph, atoms = expansion.graph, expansion.atoms
     groups = defaultdict(list)
     for node, factor in Adjoint(graph, atoms).gradient(root).items():
         atom = atoms[node]
@@ -63,11 +110,8 @@ def quadrature_term(
         for node in forward
         if node.value is None
     )
-    sizes = [*(values_of(varying[name]).size for name in names), size]
-    entities = len(sides[0].cells)
-    # A functional would lose digits in the one long row of its matrix.
-    budget = 0 if is_functional else _ENTRIES_PER_ROW * work
-    if sparse := sparse_term(graph, root, weights, names, sizes, entities, budget):
+    budget = _ENTRIES_PER_ROW * work * (may_be_sparse and DISPLACEMENT not in names)
+    if budget and (sparse := sparse_term(graph, root, weights, names, sizes, entities, budget)):
         return sparse
 
     program, registers = emit(graph.inputs, [node for _, *nodes in outputs for node in nodes])
@@ -83,7 +127,7 @@ def quadrature_term(
             name: _support([atom for atom in used if atom.input == i])
             for i, name in enumerate(names)
         },
-        size=size,
+        size=sizes[-1],
         entities=entities,
         rows=float(np.mean([_rows(node) for node in registers if node.value is None])),
     )

@@ -43,7 +43,7 @@ class SupervisedLoss(nn.Module):
     def per_sample(self, solution: Fields, inputs: Fields) -> Tensor:
         solution, inputs = self.problem.checked(solution, inputs)
         signature = self.problem.signature
-        predicted = signature.stack(signature.gauge(signature.impose(solution, inputs)))
+        predicted = signature.stack(signature.gauge(signature.impose(solution, inputs), inputs))
         return half_square(predicted - self.labels(inputs).to(predicted), self._norm)
 
     def labels(self, inputs: Fields) -> Tensor:

@@ -53,14 +53,14 @@ class ErrorEstimator:
         for chunk in batches.chunks(solution | inputs, max(1, DOFS_AT_ONCE // signature.size)):
             given = {name: chunk[name] for name in inputs}
             state = signature.stack(signature.impose(chunk, given))
-            better = signature.gauge(signature.unstack(self._corrected(state, given)))
-            gauged = signature.gauge(chunk)
+            better = signature.gauge(signature.unstack(self._corrected(state, given)), given)
+            gauged = signature.gauge(chunk, given)
             wrong = {name: gauged[name] - better[name] for name in better}
             if gradient:
-                errors, sizes = map(signature.squared_gradients, (wrong, better))
+                errors, sizes = (signature.squared_gradients(x, given) for x in (wrong, better))
                 estimates.append(relative_gradients(errors, sizes, signature, self._survey.scales))
             else:
-                errors, sizes = map(signature.squared_norms, (wrong, better))
+                errors, sizes = (signature.squared_norms(x, given) for x in (wrong, better))
                 estimates.append({n: relative(errors[n], sizes[n], units[n]) for n in sizes})
         # A sample without a solution must fail a test such as ``estimate > tolerance`` too.
         joined = batches.concatenate(estimates)

@@ -135,6 +135,8 @@ class Decomposition:
         nudge, dofs = 1e-6 * survey.scales[part.name].scale.max(), part.dofs.ravel()
         steps = torch.zeros(len(x) + 1, signature.size, dtype=torch.float64)
         steps[1:, dofs] = torch.from_numpy(nudge * x)
-        fields = batches.aligned(inputs | signature.unstack(signature.stack(state) + steps))
+        fields = batches.aligned(
+            signature.placed(inputs) | signature.unstack(signature.stack(state) + steps)
+        )
         values = signature.stack({name: f(fields) for name, f in survey.discrete.forms.items()})
         return (values[1:] - values[:1]).numpy()[:, dofs] / nudge

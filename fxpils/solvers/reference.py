@@ -59,7 +59,7 @@ class ReferenceSolver:
                 ) from None
         # Dofs that follow others have gathered rounding errors of their own.
         solution = signature.impose(signature.unstack(torch.from_numpy(states)), inputs)
-        return signature.gauge(solution)
+        return signature.gauge(solution, inputs)
 
     @exclusive
     def linearize(self, solution: Fields, inputs: Fields) -> System:

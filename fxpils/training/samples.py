@@ -125,7 +125,7 @@ class RollOuts(Samples):
     @torch.no_grad()
     def visit(self, solution: Fields, inputs: Fields) -> None:
         signature = self._problem.signature
-        state = signature.gauge(signature.impose(solution, inputs))
+        state = signature.gauge(signature.impose(solution, inputs), inputs)
         following = signature.stepping.advance(state, inputs)
         self._carried = {n: x.detach().double().contiguous() for n, x in following.items()}
 
