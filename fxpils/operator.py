@@ -18,7 +18,7 @@ from fxpils import memory
 from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.maps import is_transformed
-from fxpils.core.matching import as_field, as_fields
+from fxpils.core.matching import as_field, as_inputs
 from fxpils.core.problem import DiscreteProblem
 from fxpils.core.sameness import differences
 from fxpils.core.signature import Signature
@@ -116,7 +116,7 @@ class Operator(nn.Module):
         Inputs unlike those of training raise a ``RangeError``, or with ``extrapolate`` draw a
         ``RangeWarning``.
         """
-        fields = as_fields(inputs, self.signature.inputs, self._needs_float64)
+        fields = as_inputs(inputs, self.signature, self._needs_float64)
         sizes = self._range.sizes(fields)
         if complaint := self._range.complaint(fields, sizes):
             self._object(complaint, extrapolate, stacklevel=4)
@@ -266,7 +266,7 @@ class Operator(nn.Module):
                     f"per_step['{name}'] must hold {steps} values of an input that is neither fed "
                     "back nor in inputs."
                 )
-        convert = partial(as_fields, layouts=self.signature.inputs, wide=self._needs_float64)
+        convert = partial(as_inputs, signature=self.signature, wide=self._needs_float64)
         current = convert({**inputs, **{name: v[0] for name, v in per_step.items()}})
         like = next(iter(current.values()))
         size = 2 * int(steps) * len(like) * self.signature.size * like.itemsize

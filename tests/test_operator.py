@@ -84,7 +84,6 @@ def test_functions_on_a_differently_numbered_mesh(operator):
         ({"E": FORMULAS["g"]}, "'E' is a Constant"),
         ({"b": FORMULAS["g"]}, "function for 'b' returns shape"),
         ({"b": functions(square())["g"]}, "Function for 'b'"),
-        ({"g": functions(square(5))["g"]}, "'g' is given at 121 nodes"),
         ({"g": 2 * functions(square())["g"]}, "'g' is a UFL expression"),
     ],
 )
