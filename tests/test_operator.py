@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import fxpils as fx
 from fxpils import memory
-from fxpils import operator as module
+from fxpils.prediction import predictor
 
 FORMULAS = {
     "g": lambda x: np.sin(3 * x[0]) - x[1],
@@ -104,7 +104,7 @@ def test_chunks_keep_values_and_gradients_but_no_activations(monkeypatch):
         return u, torch.autograd.grad(u.square().sum(), inputs["f"])[0], kept
 
     whole = run()
-    monkeypatch.setattr(module, "DOFS_AT_ONCE", 2 * 4096)
+    monkeypatch.setattr(predictor, "DOFS_AT_ONCE", 2 * 4096)
     sizes = []
     with operator.model.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0]["f"]))):
         chunked = run()

@@ -12,6 +12,7 @@ from mpi4py import MPI
 from operators import diffusion, flow, heat, square, surveyed
 
 import fxpils as fx
+from fxpils.prediction.predictor import Predictor
 
 
 def conduction(distribution, n=16, element=("P", 1)):
@@ -119,10 +120,11 @@ def test_smooth_fields_of_ordinary_size_pass(length):
         heat,
     ],
 )
-def test_samples_of_the_training_distribution_pass(make):
+def test_samples_of_the_training_distribution_pass(make, monkeypatch):
     problem = make()
     operator = surveyed(problem)
-    operator.predict_in_chunks = lambda *_, **__: {}  # The network would take most of the time.
+    zeros = dict.fromkeys(problem.signature.unknowns, torch.zeros(1, 1))
+    monkeypatch.setattr(Predictor, "in_chunks", lambda *_: zeros)  # It takes most of the time.
     for seed in range(4):
         assert not refuses(operator, problem.sample(5000, seed))
 

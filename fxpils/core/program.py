@@ -37,7 +37,9 @@ class PointMap:
 
 
 def _gather(field: Tensor, dofs: Tensor) -> Tensor:
-    return field[:, None].expand(-1, dofs.shape[1], -1).gather(2, dofs.expand(len(field), -1, -1))
+    return (
+        field[:, None].expand(-1, dofs.shape[1], -1).gather(2, dofs.expand(field.shape[0], -1, -1))
+    )
 
 
 def _contract(table: Tensor, x: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ def _contract(table: Tensor, x: Tensor) -> Tensor:
         return (table * x[:, None]).sum(2)
     if x.stride(0) == 1:  # Sparse products leave the batch innermost; keep it there.
         return torch.tensordot(table[..., 0], x.permute(1, 2, 0), 1).permute(2, 0, 1)
-    return torch.bmm(table.permute(2, 0, 1).expand(len(x), -1, -1), x)
+    return torch.bmm(table.permute(2, 0, 1).expand(x.shape[0], -1, -1), x)
 
 
 def _fractional_power(x: Tensor, exponent: Tensor) -> Tensor:
@@ -111,6 +113,9 @@ class Program:
 
     def __post_init__(self) -> None:
         self._plans: dict[tuple[Registers, Registers], _Plan] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": {}}  # They hold functions that cannot be pickled.
 
     def run(
         self,

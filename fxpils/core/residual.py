@@ -66,10 +66,10 @@ class Integral(ABC):
 
     def __call__(self, fields: Fields) -> Tensor:
         given = [self.arranged(fields[name]) for name in self.names]
-        if not any(map(is_transformed, given)):
+        if not (torch.compiler.is_compiling() or any(map(is_transformed, given))):
             return _Integrate.apply(self, *given)
-        # torch.func follows the program's own operations. Those that add in place need all
-        # fields to be mapped over if one is, which a sum of none of their values brings about.
+        # torch.func and torch.export follow the program's own operations. Those that add in place
+        # need all fields to be mapped over if one is, which a sum of none of their values ensures.
         with torch.enable_grad():
             zero, test = sum(x[:, :0].sum(dim=1, keepdim=True) for x in given), len(given)
             given = [x + zero for x in given]
@@ -90,6 +90,8 @@ class Integral(ABC):
         """The derivatives in some of the inputs, given by their position and number of dofs."""
 
     def chunks(self, field: Tensor) -> list[Chunk]:
+        if torch.compiler.is_compiling():  # The batch may have any size, so it is taken whole.
+            return [Chunk(slice(None), e, {}) for e in self.entity_slices(torch.empty(1))]
         return [
             Chunk(samples, entities, {})
             for samples in slices(max(1, len(field)), _SAMPLES_AT_ONCE)
@@ -164,7 +166,7 @@ class QuadratureTerm(Integral):
     def differentiate(
         self, inputs: Sequence[Tensor], sizes: dict[int, int], chunks: list[Chunk], keep: Registers
     ) -> dict[int, Tensor]:
-        totals = {i: inputs[0].new_zeros(len(inputs[0]), size) for i, size in sizes.items()}
+        totals = {i: inputs[0].new_zeros(inputs[0].shape[0], size) for i, size in sizes.items()}
         targets = [totals[i] for i in sizes for _ in self.derivatives[i][::2]]
         runs = self.run(inputs, self.outputs(sizes), chunks, keep)
         for chunk, results in zip(chunks, runs, strict=True):
@@ -174,10 +176,10 @@ class QuadratureTerm(Integral):
 
 
 def _scatter(total: Tensor, dofs: Tensor, local: Tensor, entities: slice) -> None:
-    local = local.expand(len(total), dofs.shape[1], entities.stop - entities.start)
+    local = local.expand(total.shape[0], dofs.shape[1], entities.stop - entities.start)
     if dofs.shape[2] == 1:  # All entities share these dofs: a pairwise sum keeps more digits.
         local = local.sum(2)
-    total.scatter_add_(1, dofs.flatten(1).expand(len(total), -1), local.flatten(1))
+    total.scatter_add_(1, dofs.flatten(1).expand(total.shape[0], -1), local.flatten(1))
 
 
 @dataclass(eq=False)
@@ -266,7 +268,7 @@ class BatchedForm:
         """The assembled vectors, ``(batch, test dofs)``, or ``(batch, 1)`` for a functional."""
         field = next(iter(fields.values()))
         if not self.terms:
-            return self.vector.like(field).repeat(len(field), 1)
+            return self.vector.like(field).repeat(field.shape[0], 1)
         # Sparse products want the batch innermost. One copy serves them all.
         columns = fields | {name: as_columns(fields[name]).T for name in self._multiplied}
         terms = (

@@ -4,7 +4,7 @@ A subset is a mask. What it keeps is numbered from zero, in the old order.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,7 +12,16 @@ from torch import Tensor
 
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.program import PointMap, Program
-from fxpils.core.residual import BatchedForm, MatrixTerm, QuadratureTerm, ScaledTerm, SparseTerm
+from fxpils.core.residual import (
+    BatchedForm,
+    Integral,
+    MappedTerm,
+    MatrixTerm,
+    QuadratureTerm,
+    ScaledTerm,
+    SparseTerm,
+    Term,
+)
 from fxpils.core.spaces import Fields, union
 
 Masks = dict[str, np.ndarray]
@@ -22,7 +31,7 @@ Masks = dict[str, np.ndarray]
 class AdaptedTerm:
     """Any term, with maps that pad its fields with zeros and pick among its rows."""
 
-    term: Any
+    term: Term
     supports: dict[str, np.ndarray]
     padding: dict[str, SparseMap]
     picking: SparseMap | None = None
@@ -61,13 +70,17 @@ def submatrix(
     return SparseMap(linear_map.matrix[rows][:, columns])
 
 
-def _term_on_rows(term: Any, rows: np.ndarray) -> Any:
+def _term_on_rows(term: Term, rows: np.ndarray) -> Term | None:
     """None if it adds nothing there."""
     match term:
         case MatrixTerm():
             return MatrixTerm(term.name, submatrix(term.map, rows))
         case ScaledTerm():
             return ScaledTerm(term.factor, on_rows(term.form, rows))
+        case MappedTerm():
+            read = mask_of(term.map.matrix[rows].indices, term.map.matrix.shape[1])
+            kept = submatrix(term.map, rows, read)
+            return MappedTerm(kept, on_rows(term.form, read)) if read.any() else None
         case QuadratureTerm():
             return _quadrature_on_rows(term, rows)
         case SparseTerm():
@@ -75,7 +88,7 @@ def _term_on_rows(term: Any, rows: np.ndarray) -> Any:
     return AdaptedTerm(term, term.supports, {}, SparseMap(_selection(rows)))
 
 
-def _term_on_columns(term: Any, columns: Masks) -> Any:
+def _term_on_columns(term: Term, columns: Masks) -> Term:
     own = {name: columns[name] for name in term.supports if name in columns}
     if not own:
         return term
@@ -84,7 +97,11 @@ def _term_on_columns(term: Any, columns: Masks) -> Any:
         case MatrixTerm():
             return MatrixTerm(term.name, submatrix(term.map, columns=own[term.name]))
         case ScaledTerm():
-            return ScaledTerm(_term_on_columns(term.factor, own), on_columns(term.form, own))
+            return ScaledTerm(
+                cast(Integral, _term_on_columns(term.factor, own)), on_columns(term.form, own)
+            )
+        case MappedTerm():
+            return MappedTerm(term.map, on_columns(term.form, own))
         case QuadratureTerm():
             masks = {term.names.index(name): mask for name, mask in own.items()}
             return replace(_with_dofs(term, masks), supports=supports)
@@ -106,7 +123,7 @@ def _selection(mask: np.ndarray) -> sp.csr_array:
 
 def _on_entities(program: Program, entities: np.ndarray) -> Program:
     constants = [
-        Table(table.values[..., entities]) if table.values.shape[2] > 1 else table
+        Table(table.values.compress(entities, axis=2)) if table.values.shape[2] > 1 else table
         for table in program.constants
     ]
     return replace(program, constants=constants)
@@ -144,7 +161,8 @@ def _with_dofs(term: QuadratureTerm, masks: dict[int, np.ndarray]) -> Quadrature
     Inputs in one space share their tables of dofs, so each gets new ones.
     """
     program, constants = term.program, list(term.program.constants)
-    first, new = program.inputs + len(constants), {}
+    first = program.inputs + len(constants)
+    new: dict[tuple[int | None, int], int] = {}
     for position, mask in masks.items():
         for register in _dof_registers(term, position):
             new[position, register] = program.inputs + len(constants)
@@ -179,7 +197,8 @@ def _sparse_on_rows(term: SparseTerm, rows: np.ndarray) -> SparseTerm | None:
             entities |= (abs(m.map.matrix) @ rows).reshape(-1, m.entities).any(axis=0)
     if not entities.any():
         return None
-    maps, supports = [], {}
+    maps = []
+    supports: dict[str, np.ndarray] = {}
     for m, source in zip(term.maps, sources, strict=True):
         kept = submatrix(m.map, np.tile(entities, m.rows), rows if source == test else slice(None))
         maps.append(PointMap(kept, int(entities.sum())))

@@ -1,0 +1,1 @@
+"""From a network to results: all of them or a few, for one step or many."""
