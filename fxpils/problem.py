@@ -116,9 +116,7 @@ class Problem(BaseProblem):
         if displacement is not None:
             displacement = as_expression(displacement, "The displacement")
             moving.append(arguments.pinned(summed(displacement, domain)))
-        scope.displacement = find_displacement(
-            displacement, given, [*self.unknowns.values()], scope
-        )
+        scope.displacement = find_displacement(displacement, given, scope, geometry, samplers)
         motion = scope.displacement.motion if scope.displacement else None
         forms = {
             name: discretize(form, scope.varying, entity_maps) for name, form in blocks.items()

@@ -6,6 +6,7 @@ released schema needs a new version, and an upgrade from the last.
 
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Constraint, Gauge, Gauged
+from fxpils.core.designs import LowRankTerm, PolynomialTerm
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
 from fxpils.core.outputs import MovedIntegrals, Output
 from fxpils.core.problem import DiscreteProblem, MappedSampler, References, RowSampler
@@ -49,6 +50,8 @@ FORMS = (
     Record("linear term", MatrixTerm, "name map"),
     Record("scaled form", ScaledTerm, "factor form"),
     Record("mapped form", MappedTerm, "map form"),
+    Record("polynomial", PolynomialTerm, "names knots scales powers shapes"),
+    Record("term of low rank", LowRankTerm, "name dofs weights shapes"),
     Record("integral by entities", QuadratureTerm, f"{_INTEGRAL} entities rows"),
     Record("integral by matrices", SparseTerm, f"{_INTEGRAL} maps"),
     Record("operations", Program, "inputs constants operations operands"),

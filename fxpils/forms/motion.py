@@ -8,24 +8,35 @@ from dolfinx import fem
 from ufl.algorithms import extract_type
 from ufl.classes import Expr
 
+from fxpils.core.cells import Nodes
 from fxpils.core.maps import Table
 from fxpils.core.outputs import MovedIntegrals
+from fxpils.core.problem import Sampler
 from fxpils.core.residual import BatchedForm, Term
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Part, nodes_of
 from fxpils.errors import InputError
 from fxpils.forms.compiler import Scope, discretize
+from fxpils.forms.designs import design_terms
 from fxpils.forms.displacement import Displacement, meshes_of
 from fxpils.forms.expressions import at_points, scalars, summed
 from fxpils.forms.sources import PointSource
 from fxpils.forms.spaces import DERIVATIVES, mesh_nodes
+from fxpils.inputs.shapes import check_shapes
 
 
 def find_displacement(
-    expression: Expr | None, forms: list[ufl.Form], unknowns: list[fem.Function], scope: Scope
+    expression: Expr | None,
+    forms: list[ufl.Form],
+    scope: Scope,
+    geometry: Nodes,
+    samplers: dict[str, Sampler],
 ) -> Displacement | None:
-    """That of the mesh of those forms, if any input moves it."""
+    """That of the mesh of those forms, if any input moves it. Refuses ranges that ruin the mesh."""
+    originals = scope.real.originals
+    unknowns = [f for name, f in originals.items() if name not in samplers]
     terms = [] if expression is None else _expression_terms(expression, unknowns, scope)
+    terms += design_terms(scope.domain, geometry, {n: originals[n] for n in samplers}, samplers)
     if not terms:
         return None
     if any(isinstance(f, PointSource) for form in forms for f in form.coefficients()):
@@ -33,12 +44,13 @@ def find_displacement(
             "A point source's strength would change with the size of its cell as the mesh moves. "
             "Put a vertex there, and integrate over ufl.dP."
         )
-    motion = BatchedForm(Table(np.zeros(mesh_nodes(scope.domain).points.size)), terms)
+    motion = BatchedForm(Table(np.zeros(geometry.points.size)), terms)
+    check_shapes(geometry, motion, {n: s for n, s in samplers.items() if n in motion.supports})
     meshes = [other for form in forms for other in meshes_of(form)]
     return Displacement(motion, scope.domain, meshes, scope.entity_maps)
 
 
-def _expression_terms(displacement: Expr, unknowns: list[fem.Function], scope: Scope) -> list[Term]:
+def _expression_terms(displacement: Expr, unknowns: list, scope: Scope) -> list[Term]:
     """The user's expression at the geometry's nodes, where they are before the motion."""
     scope.require_variable(summed(displacement, scope.domain), "The displacement")
     nodes, functions = mesh_nodes(scope.domain), extract_type(displacement, fem.Function)

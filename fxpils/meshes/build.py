@@ -21,6 +21,7 @@ from fxpils.meshes.raw import (
     lagrange,
     with_centres,
 )
+from fxpils.meshes.shapes import Source
 
 # Lengths are rounding errors below these fractions of a width, and of the distance from the origin.
 OF_WIDTH, OF_POSITION = 1e-10, 1e-14
@@ -48,9 +49,15 @@ def build_domain(raw: RawMesh, surface: bool, curve: bool) -> Domain:
     links = 2 if gdim == tdim else None  # shells and networks may branch
     mesh = create_mesh(MPI.COMM_SELF, compact_cells, element, points[:, :gdim], None, links)
     _check_cells(mesh, points)
-    groups, stray = _locate_groups(mesh, blocks, used[mesh.geometry.input_global_indices])
+    raw_node = used[mesh.geometry.input_global_indices]
+    groups, stray = _locate_groups(mesh, blocks, raw_node)
     empty = np.empty(0, dtype=np.int32)
-    return Domain(mesh, {group: groups.get(group, empty) for group in raw.groups}, stray)
+    source = None
+    if raw.script and raw.entities is not None:
+        # The centres that eight-node quadrilaterals were given lie on no entity.
+        entities = np.vstack([raw.entities, (3, 0)])[raw_node.clip(max=len(raw.entities))]
+        source = Source(raw.script, points[mesh.geometry.input_global_indices], entities)
+    return Domain(mesh, {group: groups.get(group, empty) for group in raw.groups}, stray, source)
 
 
 def _notify(message: str) -> None:

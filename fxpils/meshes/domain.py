@@ -8,8 +8,9 @@ import ufl
 from dolfinx.mesh import Mesh, exterior_facet_indices
 
 from fxpils.errors import InputError
-from fxpils.meshes.geometry import entity_measures, geometry_degree
-from fxpils.meshes.raw import Group
+from fxpils.meshes.geometry import entity_measures, entity_nodes, geometry_degree
+from fxpils.meshes.raw import Group, label_rows
+from fxpils.meshes.shapes import BoundaryMotion, Parameter, Source
 from fxpils.meshes.subdomains import Subdomains
 
 MEASURES = {1: "length", 2: "area", 3: "volume"}
@@ -22,7 +23,11 @@ class Domain:
     """
 
     def __init__(
-        self, mesh: Mesh, groups: Mapping[Group, np.ndarray], stray: Collection[Group] = ()
+        self,
+        mesh: Mesh,
+        groups: Mapping[Group, np.ndarray],
+        stray: Collection[Group] = (),
+        source: Source | None = None,
     ) -> None:
         self.mesh = mesh
         self._groups = {g: groups[g] for g in sorted(groups, key=lambda g: (-g.dim, g))}
@@ -32,6 +37,9 @@ class Domain:
             mesh.topology.create_connectivity(*dims)
         self._exterior = exterior_facet_indices(mesh.topology)
         self._subdomains: dict[str, Subdomains] = {}
+        self._source = source
+        self._parameters: dict[str, Parameter] = {}
+        self._motions: dict[bytes, BoundaryMotion] = {}
 
     def cells(self, *groups: str | int) -> np.ndarray:
         """Indices of the groups' cells; of every cell if no group is given."""
@@ -59,6 +67,82 @@ class Domain:
     def dS(self, *groups: str | int) -> ufl.Measure:
         """The measure over those of the groups' facets that lie between two cells."""
         return self._measure("interior_facet", groups)
+
+    def parameter(self, name: str) -> Parameter:
+        """A ``Constant`` with the value of a parameter of the ``.geo`` file that was meshed.
+
+        As an input, it moves the mesh. Setting its value does not.
+        """
+        if self._source is None:
+            raise InputError(
+                "Only a mesh that was read from a .geo file has parameters. Read the script, or "
+                "move this mesh with boundary_motion or with the problem's displacement=."
+            )
+        if name not in self._parameters:
+            try:
+                self._source.script.look_up([name])
+            except InputError as error:
+                raise InputError(f"Cannot vary {self._source.script.path.name}: {error}") from None
+            self._parameters[name] = Parameter(self, self._source, name)
+        return self._parameters[name]
+
+    def boundary_motion(
+        self, *groups: str | int, out_of: str | int | None = None
+    ) -> BoundaryMotion:
+        """A scalar ``Function``. As an input, it moves the groups' facets along their normals.
+
+        Those point out of the mesh as read, so into a hole. The other boundaries and interfaces
+        stay: the facets' ends slide along flat ones, and their motion fades towards curved ones.
+
+        Args:
+            groups: Groups of facets; by default the whole boundary.
+            out_of: For an interface, the group of cells that its normal points out of.
+        """
+        if self.mesh.geometry.dim != self._tdim or self._tdim == 1:
+            raise InputError(
+                "Only the boundary of a plane or solid mesh can move along its normal. Use a "
+                "parameter, or the problem's displacement=."
+            )
+        facets = self.facets(*groups)
+        sides = self.sides(facets)
+        is_inside = np.isin(sides, self.cells(*[] if out_of is None else [out_of]))
+        if (is_inside.sum(axis=1) != 1).any():
+            raise InputError(
+                "Some of these facets lie between two cells, and have no outward normal. Name the "
+                "group of cells on one side of them with out_of=."
+                if out_of is None
+                else f"Not all of these facets lie on the outline of {out_of!r}. Name the group of "
+                "cells that is on just one side of each."
+            )
+        cells = sides[is_inside]
+        if (key := facets.tobytes() + cells.tobytes()) not in self._motions:
+            self._motions[key] = BoundaryMotion(self, facets, cells)
+        return self._motions[key]
+
+    def sides(self, facets: np.ndarray) -> np.ndarray:
+        """The two cells of each facet. On the boundary, the second is -1."""
+        links = self.mesh.topology.connectivity(self._tdim - 1, self._tdim)
+        first, last = links.array[links.offsets[facets]], links.array[links.offsets[facets + 1] - 1]
+        return np.column_stack([first, np.where(first == last, -1, last)])
+
+    def labels(self, dim: int) -> np.ndarray:
+        """A number for each entity, which is the same for those in the same groups."""
+        everything = self.entities(dim)
+        members = [np.isin(everything, e) for group, e in self._groups.items() if group.dim == dim]
+        return label_rows(np.column_stack([np.zeros(len(everything)), *members]))
+
+    def borders(self) -> np.ndarray:
+        """The facets that lie on the boundary, between materials or in a group."""
+        sides = self.sides(self.entities(self._tdim - 1))
+        is_border = (sides[:, 1] < 0) | np.not_equal(*self.labels(self._tdim)[sides].T)
+        grouped = [e for group, e in self._groups.items() if group.dim == self._tdim - 1]
+        return np.unique(np.concatenate([np.flatnonzero(is_border), *grouped]))
+
+    def marked_nodes(self) -> np.ndarray:
+        """The geometry's nodes in groups of points, and in a solid those in groups of edges."""
+        marks = [(g.dim, e) for g, e in self._groups.items() if g.dim < self._tdim - 1 and len(e)]
+        nodes = [entity_nodes(self.mesh, dim, entities).ravel() for dim, entities in marks]
+        return np.concatenate([np.empty(0, np.int32), *nodes])
 
     def summary(self) -> str:
         """The cells, the extent and a table of the groups, as plain text."""

@@ -82,7 +82,8 @@ class Script:
     def running(self) -> Iterator[Callable[..., Any]]:
         """A function that calls a method of ``script_worker.Session``, given by its name."""
         with self.without(ACTIONS) as path, ExitStack() as stack:
-            command = [sys.executable, "-P", Path(__file__).with_name("script_worker.py"), path]
+            worker = Path(__file__).with_name("script_worker.py")
+            command = [sys.executable, "-P", str(worker), str(path)]
             process: Any = None
 
             def ask(method: str, *arguments: Any) -> Any:
