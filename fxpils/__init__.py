@@ -41,6 +41,7 @@ _EXPORTS = {
     "operator": ["Operator", "load"],
     "inputs.ranges": ["RangeWarning"],
     "files.pictures": ["plot_curves"],
+    "files.results": ["plot_fields", "points", "write_fields"],
     "saved": ["load_problem"],
     "training.run": ["train"],
     "training.stopping": ["TrainingWarning"],

@@ -1,5 +1,7 @@
 """Pictures of predictions and of curves."""
 
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,19 +17,22 @@ from fxpils.core.cells import Nodes
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
 from fxpils.files import subdivision
+from fxpils.files.placement import Placement
 from fxpils.files.raster import Raster
 from fxpils.paths import replacing
 
 _DPI = 150
 _PANEL = 3.2
 """The longer side of a panel, in inches."""
+_MOST_NUMBERS = 6
+"""Of one quantity, in a caption."""
 _INK = "#2b303a"
 _TEXT: dict[str, Any] = {"color": _INK, "parse_math": False}
 _COLOURS = ["#2a6fbb", "#e4572e", "#1b998b", "#8e5ea2", "#e0a100", "#5c6672"]
 
 
 class _Row(NamedTuple):
-    """One part, with its prediction, reference and their difference at the nodes."""
+    """One part, with its values at the nodes, and any reference and their difference."""
 
     label: str
     titles: list[str]
@@ -40,15 +45,21 @@ def plot_comparison(
     mesh: Nodes,
     layouts: dict[str, Layout],
     prediction: dict[str, np.ndarray],
-    reference: dict[str, np.ndarray],
+    reference: dict[str, np.ndarray] | None,
+    displacement: np.ndarray | None = None,
 ) -> Figure:
     """Save a picture of one sample: for each part, its prediction, reference and error.
 
     Vectors and tensors show their magnitude, and a 3D mesh its surface. A submesh is drawn over
     the whole mesh in grey. Complex fields show their real part, and the modulus of their error.
-    The values have the shape ``(dofs,)``.
+    Plain numbers make the caption. The values have the shape ``(dofs,)``, and ``displacement`` is
+    that of the mesh's nodes. Without a reference, each part is one panel.
     """
-    rows = [row for name in layouts for row in _rows(name, layouts[name], prediction, reference)]
+    place, samples = (
+        Placement(mesh, displacement),
+        [prediction, reference][: 1 + (reference is not None)],
+    )
+    rows = [row for name in layouts for row in _rows(name, layouts[name], place, samples)]
     if not rows:
         raise InputError(
             "There is nothing to draw. Give at least one field that lives on the mesh."
@@ -56,7 +67,11 @@ def plot_comparison(
     if any(len(row.nodes.cells) != len((row.nodes.submesh or mesh).cells) for row in rows):
         raise InputError("A field lives on another mesh. Draw it in a picture of its own.")
     draw = _draw_lines if mesh.cell_type == "interval" else _draw_maps
-    return _save(draw(mesh, rows), path)
+    figure = draw(place, rows)
+    numbers = [text for name in layouts for text in _numbers(name, layouts[name], samples)]
+    if caption := textwrap.fill(";    ".join(numbers), int(11 * figure.get_figwidth())):
+        figure.text(0.5, 1.01, caption, size=11, ha="center", va="bottom", **_TEXT)
+    return _save(figure, path, "tight" if caption else None)
 
 
 def plot_curves(
@@ -91,7 +106,7 @@ def plot_curves(
     return _save(figure, path)
 
 
-def _rows(name: str, layout: Layout, *samples: dict[str, np.ndarray]) -> list[_Row]:
+def _rows(name: str, layout: Layout, place: Placement, samples: list[Any]) -> list[_Row]:
     if any(np.shape(sample.get(name, ())) != (layout.size,) for sample in samples):
         raise InputError(f"'{name}' needs a prediction and a reference of shape ({layout.size},).")
     rows = []
@@ -101,17 +116,25 @@ def _rows(name: str, layout: Layout, *samples: dict[str, np.ndarray]) -> list[_R
             continue
         fields = [np.asarray(sample[name], float) for sample in samples]
         fields = [np.where(np.isfinite(field), field, np.nan) for field in fields]
-        fields.append(fields[0] - fields[1])
-        norm, error = (
-            np.sqrt(abs(np.vdot(f[part.dofs], part.mass @ f[part.dofs]))) for f in fields[1:]
-        )
-        share = f" ({100 * error / norm:.3g} % in L²)" if norm > 0 else ""
-        titles = ["Prediction", "Reference", "Error" + share]
-        values = [subdivision.nodal_values(part, f).reshape(len(nodes.points), -1) for f in fields]
+        titles = [""]
+        if len(fields) > 1:
+            fields.append(fields[0] - fields[1])
+            norm, error = np.sqrt(place.squared_norms(part, np.stack(fields[1:])))
+            share = f" ({100 * error / norm:.3g} % in L²)" if norm > 0 else ""
+            titles = ["Prediction", "Reference", "Error" + share]
+        values = [place.values(part, f).reshape(len(nodes.points), -1) for f in fields]
         if part.is_complex:
-            label, values = f"Re {label}", [values[0].real, values[1].real, values[2]]
+            label, values = f"Re {label}", [*(v.real for v in values[:2]), *values[2:]]
         rows.append(_Row(label if values[0].shape[1] == 1 else f"|{label}|", titles, nodes, values))
     return rows
+
+
+def _numbers(name: str, layout: Layout, samples: list[Any]) -> Iterator[str]:
+    for label, part in subdivision.named_parts(name, layout):
+        if not subdivision.polynomial_nodes(part) and part.real.dofs.size <= _MOST_NUMBERS:
+            values = [subdivision.nodal_values(part, np.asarray(s[name])).ravel() for s in samples]
+            own, *reference = (", ".join(f"{x:.4g}" for x in numbers) for numbers in values)
+            yield f"{label} = {own}" + "".join(f" (reference {text})" for text in reference)
 
 
 def _scalar(values: np.ndarray) -> np.ndarray:
@@ -119,8 +142,9 @@ def _scalar(values: np.ndarray) -> np.ndarray:
     return values[..., 0] if is_signed else np.linalg.norm(values, axis=-1)
 
 
-def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:
-    figure = Figure((3 * _PANEL + 1, 2.6 * len(rows)), layout="constrained")
+def _draw_lines(place: Placement, rows: list[_Row]) -> Figure:
+    mesh, count = place.rest, len(rows[0].values)
+    figure = Figure((max(count, 2) * _PANEL + 1, 2.6 * len(rows)), layout="constrained")
     points = np.linspace(0, 1, max(2, 2000 // len(mesh.cells)))[:, None]
 
     def line(nodes: Nodes, values: np.ndarray) -> np.ndarray:
@@ -131,13 +155,14 @@ def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:
         return np.pad(strokes, [(0, 0), (0, 1)], constant_values=np.nan).ravel()
 
     axis = np.ptp(mesh.points, axis=0).argmax()
-    for row, panels in zip(rows, figure.subplots(len(rows), 3, squeeze=False), strict=True):
-        home = row.nodes.submesh or mesh
+    for row, panels in zip(rows, figure.subplots(len(rows), count, squeeze=False), strict=True):
+        home = place.geometry(row.nodes.submesh)
         x, style = line(home, home.points[:, [axis]]), "-" if home.tdim else "o"
-        panels[1].sharey(panels[0])
+        if count > 1:
+            panels[1].sharey(panels[0])
         panels[0].set_ylabel(row.label, size=13, **_TEXT)
         for axes, title, values, colour in zip(
-            panels, row.titles, row.values, (0, 0, 1), strict=True
+            panels, row.titles, row.values, (0, 0, 1), strict=False
         ):
             y = line(row.nodes, values)
             axes.plot(x, y, style, color=_COLOURS[colour], solid_capstyle="round")
@@ -146,41 +171,45 @@ def _draw_lines(mesh: Nodes, rows: list[_Row]) -> Figure:
     return figure
 
 
-def _draw_maps(mesh: Nodes, rows: list[_Row]) -> Figure:
+def _draw_maps(place: Placement, rows: list[_Row]) -> Figure:
+    mesh = place.rest
     homes = subdivision.meshes_of(mesh, (row.nodes for row in rows))
-    frame, size = mesh if {*homes} - {mesh} else None, round(1.5 * _PANEL * _DPI)
-    rasters = {home: Raster(home, size, frame) for home in {mesh, *homes}}
-    whole = rasters[mesh]
+    frame, size = place.geometry() if {*homes} - {mesh} else None, round(1.5 * _PANEL * _DPI)
+    rasters = {home: Raster(place.geometry(home), size, frame) for home in {mesh, *homes}}
+    whole, is_compared = rasters[mesh], len(rows[0].values) > 1
     height, width = _PANEL * np.array(whole.shape) / max(whole.shape)
     # In inches: the margin for the label, and the room for a panel and for a row.
-    margin, across, down = 0.55, max(width, 2.0) + 0.25, height + 0.95
-    figure = Figure((margin + 3 * across, len(rows) * down + 0.15))
+    margin, across, down = 0.55 if is_compared else 0.25, max(width, 2.0) + 0.25, height + 0.95
+    count = sum(len(row.values) for row in rows)
+    lines, bar = -(-count // 3), across - 0.65
+    figure = Figure((margin + min(count, 3) * across, lines * down + 0.15))
 
-    def place(*box: float) -> Axes:
-        return figure.add_axes(tuple(np.divide(box, np.tile(figure.get_size_inches(), 2))))
+    def box(*inches: float) -> Axes:
+        return figure.add_axes(tuple(np.divide(inches, np.tile(figure.get_size_inches(), 2))))
 
-    bottoms = 0.72 + down * np.arange(len(rows))[::-1]
-    for row, home, bottom in zip(rows, homes, bottoms, strict=True):
+    for index, (row, home) in enumerate(zip(rows, homes, strict=True)):
+        line, column = divmod(index * len(row.values), 3)
+        start, bottom = margin + column * across, 0.72 + down * (lines - 1 - line)
         raster, has_contours = rasters[home], row.nodes.degree > 0 and home.tdim > 1
         images = [_scalar(raster.image(row.nodes, values)) for values in row.values]
-        images[2] = abs(images[2])
-        shared, error = _colours(np.stack(images[:2])), _colours(images[2], "magma")
-        lefts = margin + across * np.arange(3) + (across - 0.25 - width) / 2
-        for left, title, image, colours in zip(
-            lefts, row.titles, images, (shared, shared, error), strict=True
-        ):
-            axes = place(left, bottom, width, height)
+        scales = [_colours(np.stack(images[:2]))] * len(images)
+        if is_compared:
+            images[2] = abs(images[2])
+            scales[2] = _colours(images[2], "magma")
+        for panel, (title, image) in enumerate(zip(row.titles, images, strict=True)):
+            axes = box(start + panel * across + (across - 0.25 - width) / 2, bottom, width, height)
             if home is not mesh:
                 grey = (1 + whole.light) / 2.2
                 axes.imshow(grey, "gray", vmin=0, vmax=1, origin="lower", aspect="auto")
-            _draw_map(axes, image, raster.light, colours, has_contours and colours is shared)
-            axes.set_title(title, size=11, **_TEXT)
-        bar = across - 0.65
-        _draw_bar(place(margin + 0.2, bottom - 0.2, across + bar, 0.09), shared, 7)
-        _draw_bar(place(margin + 0.2 + 2 * across, bottom - 0.2, bar, 0.09), error, 4)
-        x, y = np.array([margin / 2, bottom + height / 2]) / figure.get_size_inches()
-        turn = 90 if len(row.label) > 3 else 0
-        figure.text(x, y, row.label, size=14, rotation=turn, ha="center", va="center", **_TEXT)
+            _draw_map(axes, image, raster.light, scales[panel], has_contours and panel < 2)
+            axes.set_title(title or row.label, size=11, **_TEXT)
+        if is_compared:
+            _draw_bar(box(start + 0.2, bottom - 0.2, across + bar, 0.09), scales[0], 7)
+            x, y = np.array([margin / 2, bottom + height / 2]) / figure.get_size_inches()
+            turn = 90 if len(row.label) > 3 else 0
+            figure.text(x, y, row.label, size=14, rotation=turn, ha="center", va="center", **_TEXT)
+        last = start + (len(images) - 1) * across
+        _draw_bar(box(last + 0.2, bottom - 0.2, bar, 0.09), scales[-1], 4)
     if not np.isclose(whole.stretch, 1):
         side, factor = ("Height", "Width")[whole.stretch < 1], whole.stretch
         note = f"{side} stretched {max(factor, 1 / factor):.3g} times"
@@ -229,7 +258,7 @@ def _tidy(axes: Axes) -> None:
     axes.tick_params(which="both", labelsize=9, colors=_INK)
 
 
-def _save(figure: Figure, path: str | Path) -> Figure:
+def _save(figure: Figure, path: str | Path, bounds: str | None = None) -> Figure:
     with replacing(Path(path)) as temporary:
-        figure.savefig(temporary, dpi=_DPI, facecolor="white")
+        figure.savefig(temporary, dpi=_DPI, facecolor="white", bbox_inches=bounds)
     return figure

@@ -148,11 +148,17 @@ class Refinement:
             weights = mesh.linear.basis(self._reference)
             keys = mesh.fingerprints(np.rint(weights * steps**dimension)).ravel()
             _, self._kept, numbers = np.unique(keys, return_index=True, return_inverse=True)
-        origin = mesh.points.min(axis=0)  # Map coordinates would magnify the basis's rounding.
-        self.points = origin + self.at_points(mesh, mesh.points - origin)
+        self.points = self.points_on(mesh)
         self.cells = numbers.reshape(len(mesh.cells), -1)[:, local.ravel()].reshape(-1, len(shape))
         if dimension == mesh.points.shape[1] > 1:
             self._turn_right_way_out(shape.tolist(), order)
+
+    def points_on(self, mesh: Nodes) -> np.ndarray:
+        """The grid's points on the same cells in any place."""
+        if not mesh.tdim:
+            return mesh.points
+        origin = mesh.points.min(axis=0)  # Map coordinates would magnify the basis's rounding.
+        return origin + self.at_points(mesh, mesh.points - origin)
 
     def at_points(self, nodes: Nodes, values: np.ndarray) -> np.ndarray:
         """``(nodes, components)`` values at the grid's points."""

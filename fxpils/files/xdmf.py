@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree as ET
 
 import h5py
@@ -14,6 +15,7 @@ from fxpils.core.cells import Nodes
 from fxpils.core.spaces import Layout, Part
 from fxpils.errors import InputError
 from fxpils.files.container import new_hdf5
+from fxpils.files.placement import Placement
 from fxpils.files.subdivision import (
     Refinement,
     meshes_of,
@@ -29,11 +31,19 @@ _Store = Callable[[np.ndarray], ET.Element]
 _Parts = dict[str, tuple[Part, np.ndarray]]
 
 
+class Scene(NamedTuple):
+    """Fields, and the ``(frames, nodes * gdim)`` displacements of the mesh that they ride on."""
+
+    fields: dict[str, tuple[Layout, np.ndarray]]
+    displacements: np.ndarray | None = None
+
+
 def write_xdmf(
     path: str | Path,
     mesh: Nodes,
     fields: dict[str, tuple[Layout, np.ndarray]],
     times: ArrayLike | None = None,
+    displacements: np.ndarray | None = None,
 ) -> None:
     """Write ``NAME.xdmf``, with its numbers in ``NAME.xdmf.h5`` beside it.
 
@@ -48,15 +58,19 @@ def write_xdmf(
         mesh: The geometry, with its cells in the same order as the fields'.
         fields: Each field's layout and ``(frames, dofs)`` values. A lone frame holds throughout.
         times: The frames' increasing times; 0, 1, 2, ... by default.
+        displacements: Those of the mesh's nodes in each frame, if it moves.
     """
+    write_scenes(path, mesh, [Scene(fields, displacements)], times)
+
+
+def write_scenes(
+    path: str | Path, mesh: Nodes, scenes: list[Scene], times: ArrayLike | None = None
+) -> None:
+    """``write_xdmf`` for several shapes of the mesh at once, each with series of its own."""
     path = Path(path)
     data_path = _data_path(path)
-    parts = _parts(fields)
-    times = _times(times, [len(values) for _, values in parts.values()])
-    homes = meshes_of(mesh, (polynomial_nodes(part) for part, _ in parts.values()))
-    submeshes = dict.fromkeys(home for home in homes if home is not mesh)
-    # Of several series, meshio reads the last.
-    titles = {home: f"submesh {i}" for i, home in enumerate(submeshes)} | {mesh: "mesh"}
+    parts = [_parts(scene.fields) for scene in scenes]
+    times = _times(times, [len(values) for own in parts for _, values in own.values()])
 
     root = ET.Element("Xdmf", Version="3.0")
     domain = ET.SubElement(root, "Domain")
@@ -64,11 +78,23 @@ def write_xdmf(
         with new_hdf5(new_data) as data:
             data.attrs[_MARK] = True
             store = partial(_store, data, data_path.name)
-            for home, title in titles.items():
-                own = {n: parts[n] for n, at in zip(parts, homes, strict=True) if at is home}
-                domain.append(_series(store, title, home, own, times))
+            for index, (_, moves) in enumerate(scenes):
+                frames = [None] * len(times) if moves is None else moves
+                places = [Placement(mesh, displacement) for displacement in frames]
+                for title, home, own in _by_mesh(mesh, parts[index]):
+                    title += f" ({index})" * (len(scenes) > 1)
+                    domain.append(_series(store, title, home, own, times, places))
         ET.indent(root)
         ET.ElementTree(root).write(new_text, "utf-8", xml_declaration=True)
+
+
+def _by_mesh(mesh: Nodes, parts: _Parts) -> Iterator[tuple[str, Nodes, _Parts]]:
+    homes = meshes_of(mesh, (polynomial_nodes(part) for part, _ in parts.values()))
+    submeshes = dict.fromkeys(home for home in homes if home is not mesh)
+    # Of several series, meshio reads the last.
+    titles = {home: f"submesh {i}" for i, home in enumerate(submeshes)} | {mesh: "mesh"}
+    for home, title in titles.items():
+        yield title, home, {n: parts[n] for n, at in zip(parts, homes, strict=True) if at is home}
 
 
 def _data_path(path: Path) -> Path:
@@ -133,29 +159,42 @@ def _times(times: ArrayLike | None, counts: list[int]) -> np.ndarray:
     return times
 
 
-def _series(store: _Store, title: str, mesh: Nodes, parts: _Parts, times: np.ndarray) -> ET.Element:
+def _series(
+    store: _Store,
+    title: str,
+    mesh: Nodes,
+    parts: _Parts,
+    times: np.ndarray,
+    places: list[Placement],
+) -> ET.Element:
     spaces = {n: nodes for n, (part, _) in parts.items() if (nodes := polynomial_nodes(part))}
     for name, nodes in spaces.items():
         if len(nodes.cells) != len(mesh.cells):
             raise InputError(f"'{name}' lives on another mesh. Write it to a file of its own.")
     grid = Refinement(mesh, list(spaces.values()))
     series = ET.Element("Grid", Name=title, GridType="Collection", CollectionType="Temporal")
-    lasting = _mesh(store, title, grid)
-    for frame, time in enumerate(times):
+    lasting, moves = _topology(store, title, grid), places[0].displacement is not None
+    if not moves:
+        lasting.append(_geometry(store, grid.points))
+    for frame, (time, place) in enumerate(zip(times, places, strict=True)):
         step = copy.copy(lasting)
+        if moves:
+            step.append(_geometry(store, grid.points_on(place.geometry(mesh))))
         ET.SubElement(step, "Time", Value=str(time))
         for name, (part, field) in parts.items():
-            if frame < len(field):
-                pieces = _writable(name, nodal_values(part, field[frame].astype(np.float64)))
-                attributes = [_attribute(store, grid, part, *piece) for piece in pieces]
+            if frame < len(field) or moves:
+                values = place.values(part, field[frame % len(field)].astype(np.float64))
+                attributes = [
+                    _attribute(store, grid, place, part, *p) for p in _writable(name, values)
+                ]
                 step.extend(attributes)
-                if len(field) == 1:
+                if len(field) == 1 and not moves:
                     lasting.extend(attributes)
         series.append(step)
     return series
 
 
-def _mesh(store: _Store, title: str, grid: Refinement) -> ET.Element:
+def _topology(store: _Store, title: str, grid: Refinement) -> ET.Element:
     element = ET.Element("Grid", Name=title, GridType="Uniform")
     count, nodes = map(str, grid.cells.shape)
     ET.SubElement(
@@ -165,17 +204,22 @@ def _mesh(store: _Store, title: str, grid: Refinement) -> ET.Element:
         NumberOfElements=count,
         NodesPerElement=nodes,
     ).append(store(grid.cells))
-    ET.SubElement(element, "Geometry", GeometryType="XYZ").append(store(_pad(grid.points)))
+    return element
+
+
+def _geometry(store: _Store, points: np.ndarray) -> ET.Element:
+    element = ET.Element("Geometry", GeometryType="XYZ")
+    element.append(store(_pad(points)))
     return element
 
 
 def _attribute(
-    store: _Store, grid: Refinement, part: Part, name: str, values: np.ndarray
+    store: _Store, grid: Refinement, place: Placement, part: Part, name: str, values: np.ndarray
 ) -> ET.Element:
     if (nodes := polynomial_nodes(part)) is None:
         center, values = "Cell", values.repeat(len(grid.cells), axis=0)
     elif nodes.degree == 0:
-        weights = np.ones(len(values)) if part.element else part.mass.diagonal()
+        weights = np.ones(len(values)) if part.element else place.weights(part)
         center, values = "Cell", grid.at_cells(nodes, values, weights)
     else:
         center, values = "Node", grid.at_points(nodes, values)

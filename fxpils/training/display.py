@@ -99,6 +99,10 @@ def _describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
         f"{signature.size:,} dofs, {fixed:,} constrained: {_fields(signature.unknowns)}",
     )
     yield "Inputs", _fields(signature.inputs)
+    if outputs := {name: output.layout for name, output in signature.outputs.items()}:
+        yield "Outputs", _fields(outputs, "numbers")
+    if signature.motion:
+        yield "Shape", "the inputs move the mesh"
     for name, constraint in constraints.items():
         if constraint.gauge:
             count = constraint.gauge.means.matrix.shape[0]
@@ -107,12 +111,12 @@ def _describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
         yield "Time step", f"{unknown} feeds back into {name}"
 
 
-def _fields(layouts: dict[str, Layout]) -> str:
+def _fields(layouts: dict[str, Layout], plain: str = "constant") -> str:
     def size(part: Part) -> str:
         if part.element:
             return f"{part.dofs.size:,} dofs"
         blocks = f"{len(part.dofs):,} nodes of degree {part.nodes.degree}" if part.nodes else ""
-        return f"{blocks or 'constant'} x {part.components}"
+        return f"{blocks or plain} x {part.components}"
 
     return ", ".join(f"{p.name} ({size(p)})" for layout in layouts.values() for p in layout.parts)
 
@@ -140,6 +144,14 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 f"  its {metrics.get('derivative', {}).get(name, 'gradient')}",
                 f"{slope:.2%} mean, {metrics['worst_gradient_error'][name]:.2%} worst",
             )
+    for name, found in metrics.get("outputs", {}).items():
+        text = f"{found['error']:.2%} mean, {found['worst_error']:.2%} worst"
+        if "relative_to" in found:
+            text += f", of its usual size {found['relative_to']:.3g}, since it passes through zero"
+        yield f"Error of {name}", text
+        if "peak_error" in found:
+            text = f"{found['peak_error']:.2%} mean, {found['worst_peak_error']:.2%} worst"
+            yield "  its peak", text
     for name, errors in metrics.get("error_by_step", {}).items():
         shown = sorted({0, len(errors) // 2, len(errors) - 1})
         yield f"Roll-out of {name}", ", ".join(f"{errors[i]:.2%} at step {i + 1}" for i in shown)

@@ -6,15 +6,18 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 import numpy as np
 
+from fxpils.core import batches
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.files.operators import FILE_NAME
+from fxpils.files.results import Results
 from fxpils.operator import Operator
 from fxpils.paths import replacing
 
@@ -132,26 +135,22 @@ class RunFolder:
 
     def save_example(self, operator: Operator, example: tuple[Fields, Fields, Fields]) -> None:
         """The first test sample as a picture, and in XDMF a batch of them or its roll-out."""
-        from fxpils.files.xdmf import write_xdmf
-
         signature = operator.signature
-        inputs, predictions, references = example
-        last = [{n: v[0, -1].numpy() for n, v in f.items()} for f in (predictions, references)]
-        with _dispensable(picture := self._target / "prediction.png"):
-            from fxpils.files.pictures import plot_comparison
-
-            plot_comparison(picture, signature.mesh, signature.unknowns, *last)
-
-        frames = (0, slice(None)) if signature.stepping else (slice(None), 0)
         shown = slice(1 if signature.stepping else None)
-        fields = {n: (signature.inputs[n], v[shown].numpy()) for n, v in inputs.items()}
-        for name, layout in signature.unknowns.items():
-            prediction, reference = predictions[name][frames], references[name][frames]
-            fields[name] = (layout, prediction.numpy())
-            fields[f"{name} (reference)"] = (layout, reference.numpy())
-            fields[f"{name} (error)"] = (layout, (prediction - reference).numpy())
+        inputs, predictions, references = (batches.select(fields, shown) for fields in example)
+        # The meshes are the references'.
+        solved = Results.of(signature, references, inputs)
+        with _dispensable(picture := self._target / "prediction.png"):
+            replace(solved, fields=predictions).plot(picture, 0, references)
+
+        layouts, fields = dict(signature.inputs), {n: x[:, None] for n, x in inputs.items()}
+        for name, layout in signature.results.items():
+            prediction, reference = predictions[name], references[name]
+            labels = name, f"{name} (reference)", f"{name} (error)"
+            layouts |= dict.fromkeys(labels, layout)
+            fields |= zip(labels, (prediction, reference, prediction - reference), strict=True)
         with _dispensable(xdmf := self._target / "prediction.xdmf", xdmf.with_suffix(".xdmf.h5")):
-            write_xdmf(xdmf, signature.mesh, fields)
+            Results(signature, layouts, fields, solved.inputs, bool(signature.stepping)).write(xdmf)
 
         if by_step := operator.metrics.get("error_by_step"):
             curves: Any = {name: (range(1, len(e) + 1), e) for name, e in by_step.items()}
