@@ -142,7 +142,8 @@ def _broadcast(values: Tensor, layout: Layout, name: str, shapes: Shapes) -> Ten
             for e in np.eye(components)
         ]
         return torch.stack(units, dim=2).to(values) @ values
-    return layout.to_dofs(values[None, view.component_of_dofs])
+    uniform = values.expand(view.size) if components == 1 else values[view.component_of_dofs]
+    return layout.to_dofs(uniform[None])
 
 
 def _from_formula(
