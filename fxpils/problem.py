@@ -32,6 +32,7 @@ from fxpils.forms.motion import find_displacement, moved_integrals
 from fxpils.forms.outputs import compile_outputs
 from fxpils.forms.screening import Screen
 from fxpils.forms.spaces import mesh_nodes
+from fxpils.forms.walls import check_relations, dirichlet_marks
 from fxpils.inputs.distribution import Distribution
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Survey, take_survey
@@ -116,7 +117,12 @@ class Problem(BaseProblem):
         if displacement is not None:
             displacement = as_expression(displacement, "The displacement")
             moving.append(arguments.pinned(summed(displacement, domain)))
-        scope.displacement = find_displacement(displacement, given, scope, geometry, samplers)
+        marks = dirichlet_marks(geometry, layouts, constraints, samplers)
+        scope.displacement = find_displacement(
+            displacement, given, scope, geometry, samplers, marks
+        )
+        if scope.displacement:
+            check_relations(bcs, scope.displacement, samplers)
         motion = scope.displacement.motion if scope.displacement else None
         forms = {
             name: discretize(form, scope.varying, entity_maps) for name, form in blocks.items()

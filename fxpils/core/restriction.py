@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
+from fxpils.core.designs import LowRankTerm, PolynomialTerm
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.program import PointMap, Program
 from fxpils.core.residual import (
@@ -81,6 +82,8 @@ def _term_on_rows(term: Term, rows: np.ndarray) -> Term | None:
             read = mask_of(term.map.matrix[rows].indices, term.map.matrix.shape[1])
             kept = submatrix(term.map, rows, read)
             return MappedTerm(kept, on_rows(term.form, read)) if read.any() else None
+        case PolynomialTerm() | LowRankTerm():
+            return replace(term, shapes=Table(term.shapes.values.compress(rows, axis=1)))
         case QuadratureTerm():
             return _quadrature_on_rows(term, rows)
         case SparseTerm():
@@ -102,6 +105,8 @@ def _term_on_columns(term: Term, columns: Masks) -> Term:
             )
         case MappedTerm():
             return MappedTerm(term.map, on_columns(term.form, own))
+        case LowRankTerm():
+            return replace(term, dofs=Table(supports[term.name]))
         case QuadratureTerm():
             masks = {term.names.index(name): mask for name, mask in own.items()}
             return replace(_with_dofs(term, masks), supports=supports)

@@ -33,11 +33,13 @@ class Relation:
         function_space: The space, or sub-space, of the unknown that it holds for.
         equations: In the dofs of that whole unknown.
         axes: Those along which it makes the problem repeat.
+        facets: Those whose normals it is made of.
     """
 
     function_space: fem.FunctionSpace
     equations: list[Equation]
     axes: tuple[int, ...] = ()
+    facets: np.ndarray | None = None
 
 
 def periodic(V: fem.FunctionSpace, axes: int | Sequence[int] | None = None) -> Relation:
@@ -160,7 +162,7 @@ def slip(V: fem.FunctionSpace, facets: ArrayLike) -> Relation:
         if len(normals) == 1 and abs(normals[0] @ flux) > np.cos(CORNER / 2) * np.linalg.norm(flux):
             normals = flux[None] if abs(flux).max() > ROUNDING * abs(fluxes).max() else normals
         equations += [dict(zip(dofs, normal, strict=True)) for normal in normals]
-    return Relation(V, equations)
+    return Relation(V, equations, facets=listed)
 
 
 def joined(relations: list[Relation], prescribed: np.ndarray) -> list[Equation]:

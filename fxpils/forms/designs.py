@@ -1,6 +1,6 @@
 """The motion of a mesh by those inputs that are its parameters, or move its boundaries."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,11 @@ HELD_OUT = 8  # designs inside the box, beside its corners
 
 
 def design_terms(
-    domain: Mesh, mesh: Nodes, targets: Mapping[str, Any], samplers: Mapping[str, Sampler]
+    domain: Mesh,
+    mesh: Nodes,
+    targets: Mapping[str, Any],
+    samplers: Mapping[str, Sampler],
+    marks: Iterable[np.ndarray],
 ) -> list[Term]:
     """Terms whose sum displaces the geometry's nodes; none if no input is of those kinds.
 
@@ -44,6 +48,7 @@ def design_terms(
         mesh: Its geometry. No node slides on the sides where that is periodic.
         targets: The user's own Functions and Constants that vary.
         samplers: Theirs.
+        marks: Values at the nodes, which sliding along the boundary must not change.
     """
     parameters = {name: c for name, c in targets.items() if isinstance(c, Parameter)}
     motions = {name: f for name, f in targets.items() if isinstance(f, BoundaryMotion)}
@@ -58,18 +63,24 @@ def design_terms(
     terms: list[Term] = []
     if parameters:
         box = np.hstack([bounds(samplers[name]) for name in parameters])
-        terms.append(_parameter_term(mesh, parameters, box))
+        terms.append(
+            _parameter_term(mesh, parameters, box, np.reshape([*marks], (-1, len(mesh.points))))
+        )
     for name, motion in motions.items():
         draws = samplers[name].draw(DRAWS_OF_FIELDS, Stream.SURVEY.generator()).numpy()
         terms += boundary_terms(name, motion, mesh, draws)
     return terms
 
 
-def _parameter_term(mesh: Nodes, parameters: dict[str, Parameter], box: Box) -> PolynomialTerm:
+def _parameter_term(
+    mesh: Nodes, parameters: dict[str, Parameter], box: Box, marks: np.ndarray
+) -> PolynomialTerm:
     names, first = list(parameters), next(iter(parameters.values()))
     variables, script = [c.variable for c in parameters.values()], first.source.script
     with script.running() as ask:
-        designs = _Designs(mesh, names, Tracer(first.domain.mesh, first.source, variables, ask))
+        designs = _Designs(
+            mesh, names, Tracer(first.domain.mesh, first.source, variables, ask), marks
+        )
         if not isinstance(flaw := designs.attempt(box), Flaw):
             return flaw
         meshed = np.array([script.values[variable] for variable in variables])
@@ -88,9 +99,9 @@ def _parameter_term(mesh: Nodes, parameters: dict[str, Parameter], box: Box) -> 
 class _Designs:
     """The designs of one script, in whatever box of its parameters is tried."""
 
-    def __init__(self, mesh: Nodes, names: list[str], tracer: Tracer) -> None:
+    def __init__(self, mesh: Nodes, names: list[str], tracer: Tracer, marks: np.ndarray) -> None:
         self._mesh, self._names, self._tracer, self._folds = mesh, names, tracer, Folds(mesh)
-        self._tolerances = parametric.tolerances(mesh, tracer)
+        self._tolerances, self._marks = parametric.tolerances(mesh, tracer), marks
 
     def find_flaw(self, box: Box) -> Flaw | None:
         return result if isinstance(result := self.attempt(box), Flaw) else None
@@ -113,7 +124,7 @@ class _Designs:
         term = interpolant.term(smallest=0.01)
         self._check_used(term, box)
         term, extension = parametric.extended(
-            self._mesh, self._tracer, term, extremes[:: 1 + len(extremes) // 33]
+            self._mesh, self._tracer, term, extremes[:: 1 + len(extremes) // 33], self._marks
         )
 
         def fails(design: np.ndarray) -> bool:

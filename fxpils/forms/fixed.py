@@ -84,7 +84,7 @@ def physics_of(
             measure = f"{MEASURES[integral.integral_type()]}({integral.subdomain_id()})"
             terms.append(f"{index} {measure} {_digest(integral.integrand(), names)}")
             if integral.subdomain_id() != "everywhere" and measure not in regions:
-                regions[measure] = _touched_nodes(integral, geometry)
+                regions[measure] = touched_nodes(integral, geometry)
     return Physics(
         {ufl.__version__: _hashed(sorted(terms))},
         [values_of(constant).copy() for constant in constants],
@@ -135,7 +135,7 @@ def _hashed(words: list[str]) -> str:
     return hashlib.sha256(" ".join(words).encode()).hexdigest()
 
 
-def _touched_nodes(integral: ufl.Integral, geometry: Nodes) -> np.ndarray:
+def touched_nodes(integral: ufl.Integral, geometry: Nodes) -> np.ndarray:
     domain = mesh_of(integral)
     kind, tdim = integral.integral_type(), domain.topology.dim
     entities = entities_of(domain, kind, integral.subdomain_id(), integral.subdomain_data())

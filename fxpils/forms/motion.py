@@ -1,6 +1,7 @@
 """How a problem's inputs move its mesh, and the integrals that have to follow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import ufl
@@ -22,6 +23,7 @@ from fxpils.forms.displacement import Displacement, meshes_of
 from fxpils.forms.expressions import at_points, scalars, summed
 from fxpils.forms.sources import PointSource
 from fxpils.forms.spaces import DERIVATIVES, mesh_nodes
+from fxpils.forms.walls import integral_marks
 from fxpils.inputs.shapes import check_shapes
 
 
@@ -31,12 +33,18 @@ def find_displacement(
     scope: Scope,
     geometry: Nodes,
     samplers: dict[str, Sampler],
+    marks: Iterable[np.ndarray],
 ) -> Displacement | None:
-    """That of the mesh of those forms, if any input moves it. Refuses ranges that ruin the mesh."""
+    """That of the mesh of those forms, if any input moves it. Refuses ranges that ruin the mesh.
+
+    ``marks`` are the ``dirichlet_marks``, which only a script's parameters need.
+    """
     originals = scope.real.originals
     unknowns = [f for name, f in originals.items() if name not in samplers]
     terms = [] if expression is None else _expression_terms(expression, unknowns, scope)
-    terms += design_terms(scope.domain, geometry, {n: originals[n] for n in samplers}, samplers)
+    marks = chain(marks, integral_marks(geometry, forms, unknowns))
+    targets = {name: originals[name] for name in samplers}
+    terms += design_terms(scope.domain, geometry, targets, samplers, marks)
     if not terms:
         return None
     if any(isinstance(f, PointSource) for form in forms for f in form.coefficients()):

@@ -122,12 +122,12 @@ def on_all_nodes(tracer: Tracer, traced: np.ndarray) -> np.ndarray:
 
 
 def extended(
-    mesh: Nodes, tracer: Tracer, term: PolynomialTerm, extremes: np.ndarray
+    mesh: Nodes, tracer: Tracer, term: PolynomialTerm, extremes: np.ndarray, marks: np.ndarray
 ) -> tuple[PolynomialTerm, Extension]:
     """A polynomial for the whole mesh, whose inside is made to bear the ``extremes``."""
     shapes = term.shapes.values.reshape(len(term.shapes.values), -1, mesh.points.shape[1])
     shapes = on_all_nodes(tracer, shapes * tolerances(mesh, tracer))
-    extension = Extension(mesh, tracer.free_directions(shapes, mesh.periodic))
+    extension = Extension(mesh, tracer.free_directions(shapes, mesh.periodic, marks))
     term = replace(term, shapes=Table(shapes.reshape(len(shapes), -1)))
     extension.adapt(displacements(term, extremes))
     return replace(term, shapes=Table(extension(term.shapes.values))), extension

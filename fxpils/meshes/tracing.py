@@ -97,10 +97,13 @@ class Tracer:
             points[surface.nodes[surface.inner]] = projected
         return points
 
-    def free_directions(self, shapes: np.ndarray, periodic: tuple[int, ...]) -> np.ndarray:
+    def free_directions(
+        self, shapes: np.ndarray, periodic: tuple[int, ...], marks: np.ndarray
+    ) -> np.ndarray:
         """Projectors on those in which nodes may move, whatever sum of ``shapes`` displaces them.
 
-        Nodes slide in planes and lines that change their outline, but not their direction.
+        Nodes slide in planes and lines that keep their direction, unless any of the ``marks``,
+        ``(count, nodes)``, varies along them: sliding would distort that.
         """
         gdim, rounding = self._gdim, ROUNDING * self.size
         free = ~self.is_traced[:, None, None] * np.eye(gdim)
@@ -109,11 +112,13 @@ class Tracer:
             nodes, dim = self._closure(entity), entity[0]
             _, axes, widths = _principal_axes(self._points[nodes, :gdim])
             along, across = axes[:dim], axes[dim:]
+            own = marks[:, self._own[entity]]
             relative = shapes[:, nodes] - shapes[:, nodes[:1]]
             if (
                 entity not in held
+                and np.allclose(own, own[:, :1], rtol=1e-9, atol=0)
                 and widths[dim:].max() < rounding
-                and np.abs(relative @ across.T).max() < rounding < np.abs(relative).max()
+                and np.abs(relative @ across.T).max() < rounding
                 and (np.linalg.norm(along[:, list(periodic)], axis=0) > ROUNDING).all()
             ):
                 free[self._own[entity]] = along.T @ along
