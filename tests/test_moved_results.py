@@ -1,5 +1,6 @@
 """Files, pictures and test errors on a moving mesh, against DOLFINx on one that really moved."""
 
+import csv
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ import ufl
 from basix.ufl import quadrature_element
 from dolfinx import fem, mesh
 from form_checks import make_mesh
-from operators import square
+from operators import square, surveyed
 from ufl import dx, grad, inner
 
 import fxpils as fx
@@ -163,6 +164,21 @@ def test_files_hold_each_samples_mesh_and_outputs():
     assert covered.mean() == pytest.approx(3 / 4, rel=0.02)  # A trapezium, in its box.
     with pytest.raises(fx.InputError, match="one call"):
         fx.plot_fields("a.png", problem, results, {"a": [0, 0.5, 1], "f": 1})
+
+
+def test_rollouts_of_several_shapes():
+    operator = surveyed(wedge(stepping=True))
+    operator.save("operator.h5")
+    Path("in.csv").write_text("name,a,f,old\nslim,0,1,0.1\nwide,1,1,0.1\n")
+    for name in "out.csv", "out.xdmf":
+        run(["predict", ".", "in.csv", name, "--steps", "2", "--extrapolate"])
+    heat = operator.rollout({"a": [0, 1], "f": 1, "old": 0.1}, 2, extrapolate=True)["heat"]
+    rows = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+    assert [row["name"] + row["step"] for row in rows] == ["slim1", "slim2", "wide1", "wide2"]
+    np.testing.assert_allclose([float(row["heat"]) for row in rows], heat.ravel())
+    for index, series in enumerate(frames("out.xdmf").values()):
+        assert [frame["Geometry"].max() for frame in series] == pytest.approx([1 + index] * 2)
+        np.testing.assert_allclose([frame["heat"][0] for frame in series], heat[index])
 
 
 @pytest.mark.filterwarnings("ignore::fxpils.TrainingWarning", "ignore::fxpils.RangeWarning")

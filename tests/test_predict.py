@@ -185,11 +185,11 @@ def test_values_in_another_order_are_refused_until_they_have_coordinates(capsys)
 def test_files_of_other_kinds_are_refused_with_a_remedy(capsys):
     prepare(heat())
     np.save("one.npy", np.zeros(81))
-    Path("table.csv").write_text("old,power\n0,0\n")
+    Path("table.xlsx").write_text("old,power\n0,0\n")
     Path("short.npz").write_bytes(Path("in.npz").read_bytes()[:200])
     for name, cause in [
         ("one.npy", "several inputs"),
-        ("table.csv", "only .npz, .npy and .h5"),
+        ("table.xlsx", "only .csv, .npz, .npy and .h5"),
         ("short.npz", "cut short"),
     ]:
         message = refusal(f"predict . {name} out.npz", capsys)
@@ -243,7 +243,7 @@ def test_refusals(capsys):
         ("predict . in.npz bad.npz", "--overwrite"),
         ("predict . in.npz in.npz --overwrite", "read by this command"),
         ("predict . in.npz operator.h5 --overwrite", "read by this command"),
-        ("predict . in.npz out.csv", "Cannot write"),
+        ("predict . in.npz out.txt", "Cannot write"),
         ("predict . in.npz out.npz --steps 2", "no time step"),
         ("predict . operator.h5 out.npz", "Cannot read"),
         ("inspect nowhere", "no file or folder"),

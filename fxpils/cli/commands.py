@@ -72,6 +72,7 @@ def predict(
     output: Path,
     /,
     steps: int | None = None,
+    only: tuple[str, ...] = (),
     overwrite: bool = False,
     extrapolate: bool = False,
 ) -> None:
@@ -79,9 +80,11 @@ def predict(
 
     Args:
         operator: A run's folder or an operator's file.
-        inputs: An .npz or HDF5 file with one array for each input, or an .npy file for just one.
-        output: An .npz, .h5 or .xdmf file to write.
+        inputs: A .csv table with a column for each input, an .npz or HDF5 file with an array for
+            each, or an .npy file for just one.
+        output: A .csv, .npz, .h5 or .xdmf file to write.
         steps: For a time step, the length of the roll-out.
+        only: The unknowns and outputs to write. By default, all; in a table, the outputs.
         overwrite: Replace the output if it exists.
         extrapolate: Predict, with a warning, for inputs unlike those of training.
     """
@@ -89,7 +92,7 @@ def predict(
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
-        predict_file(operator, inputs, output, steps, overwrite, extrapolate)
+        predict_file(operator, inputs, output, steps, only, overwrite, extrapolate)
 
 
 def inspect(

@@ -1,77 +1,158 @@
-"""``fxpils predict``: from a file of inputs to a file of solutions."""
+"""``fxpils predict``: from a file of inputs to a file of results."""
 
-import zipfile
-import zlib
+import itertools
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
+import torch
 
 from fxpils import memory
+from fxpils.cli import arrays, tables
 from fxpils.core import batches
-from fxpils.core.matching import as_field, as_fields, match
+from fxpils.core.matching import as_fields
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Fields, Layout, Part
-from fxpils.errors import InputError, RangeError
+from fxpils.core.spaces import Fields
+from fxpils.errors import InputError
 from fxpils.files import xdmf
-from fxpils.files.container import new_hdf5
 from fxpils.files.operators import locate
-from fxpils.files.subdivision import is_uniform, nodal_values
-from fxpils.operator import load
-from fxpils.paths import has_hdf5_suffix, replacing, require_file
+from fxpils.files.results import Results, column_names
+from fxpils.files.subdivision import polynomial_nodes
+from fxpils.operator import Operator, load
+from fxpils.paths import has_hdf5_suffix
 
-Arrays = dict[str, np.ndarray]
-_UNREADABLE = (
-    *(OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error),  # Damaged bytes.
-    *(AttributeError, KeyError, TypeError, ValueError),  # Members that are no arrays.
-)
+NUMBERS_AT_ONCE, ROWS_AT_ONCE = 2**22, 2**11
+"""Of the inputs and results behind a table, which is written piece by piece."""
+
+
+@dataclass
+class Samples:
+    """Inputs, and where they come from.
+
+    Attributes:
+        inputs: ``(batch, dofs)`` values, or for those that change, ``per_step`` a list of such.
+        unplaced: The parts that are taken to be in the stored order.
+        rows: The rows of a table.
+    """
+
+    inputs: Fields
+    per_step: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    unplaced: Sequence[str] = ()
+    rows: Sequence[tables.Row] = ()
+
+    def explained(self, message: str, source: Path) -> str:
+        """The operator's message in the terms of the command line."""
+        message = message.replace("extrapolate=True", "--extrapolate")
+        if self.rows:
+            return re.sub(
+                r"\bsample (\d+)",
+                lambda m: f"line {self.rows[int(m[1])].line} of '{source}'",
+                message,
+            )
+        for name in self.unplaced:
+            if f"'{name}'" in message and "stored order" in message:
+                message += f" Values in another order need their coordinates in '{name}_points'."
+        return message
+
+
+@dataclass
+class Job:
+    """What to predict."""
+
+    operator: Operator
+    source: Path
+    names: list[str]
+    steps: int | None
+    extrapolate: bool
+    has_warned: bool = False
+
+    @property
+    def size(self) -> int:
+        """How many numbers a sample's inputs and results have."""
+        signature = self.operator.signature
+        results = sum(signature.results[name].size for name in self.names)
+        return signature.input_size + (self.steps or 1) * results
+
+    def __call__(self, samples: Samples) -> Results:
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
+                results = self._predict(samples)
+        except InputError as error:
+            raise type(error)(samples.explained(str(error), self.source)) from None
+        for warning in [] if self.has_warned else caught:
+            text = samples.explained(str(warning.message), self.source)
+            text += " Other rows may be so too." * (len(samples.rows) > 1)
+            warnings.warn(text, warning.category, stacklevel=1)
+        self.has_warned |= bool(caught)
+        return results
+
+    def _predict(self, samples: Samples) -> Results:
+        signature, inputs, per_step = self.operator.signature, samples.inputs, samples.per_step
+        if self.steps is None:
+            found = self.operator(inputs, extrapolate=self.extrapolate, only=self.names)
+        else:
+            # The state may move the mesh.
+            states = signature.stepping.states.values() if signature.motion else ()
+            only = list(dict.fromkeys([*self.names, *states]))
+            found = self.operator.rollout(inputs, self.steps, per_step, self.extrapolate, only=only)
+        results = Results.of(signature, found, inputs, per_step)
+        return replace(
+            results,
+            layouts={name: results.layouts[name] for name in self.names},
+            fields={name: results.fields[name] for name in self.names},
+        )
 
 
 def predict_file(
-    run: Path, source: Path, target: Path, steps: int | None, overwrite: bool, extrapolate: bool
+    run: Path,
+    source: Path,
+    target: Path,
+    steps: int | None,
+    only: Sequence[str],
+    overwrite: bool,
+    extrapolate: bool,
 ) -> None:
-    suffix = target.suffix.lower()
-    if suffix not in (".npz", *xdmf.SUFFIXES) and not has_hdf5_suffix(target):
-        raise InputError(f"Cannot write '{target}'. Name it .npz, .h5 or .xdmf.")
+    to_table = target.suffix.lower() in tables.SUFFIXES
+    if not (
+        to_table or target.suffix.lower() in (".npz", *xdmf.SUFFIXES) or has_hdf5_suffix(target)
+    ):
+        raise InputError(f"Cannot write '{target}'. Name it .csv, .npz, .h5 or .xdmf.")
     operator = load(run)
     signature = operator.signature
-    arrays = _read(source, list(signature.inputs))
     if target.exists():
-        if any(target.samefile(p) for p in (source, locate(run))):
+        if any(path.exists() and target.samefile(path) for path in (source, locate(run))):
             raise InputError(f"'{target}' is read by this command. Write to another file.")
         if not overwrite:
             raise InputError(f"'{target}' exists. Choose another name, or pass --overwrite.")
+    if steps is not None and not signature.stepping:
+        raise InputError("This operator is no time step. Leave out --steps.")
+    if steps is not None and steps < 1:
+        raise InputError(f"--steps is {steps}. Ask for at least one.")
+    if foreign := [name for name in only if name not in signature.results]:
+        raise InputError(f"There is no result {foreign}. Choose from {list(signature.results)}.")
+    names = list(only or (to_table and signature.outputs) or signature.results)
+    job = Job(operator, source, names, steps, extrapolate)
 
-    unplaced = _without_coordinates(arrays, signature)
-    inputs = {name: _take(arrays, name, layout.real) for name, layout in signature.inputs.items()}
-    arrays.pop("points", None)
-    if arrays:
-        raise InputError(
-            f"'{source}' also holds {list(arrays)}, which the operator does not read. It takes "
-            f"{list(inputs)}, each with optional coordinates in NAME_points."
-        )
-    per_step = {} if steps is None else _per_step(inputs, signature, steps)
-    first = as_fields(inputs | {n: v[0] for n, v in per_step.items()}, signature.inputs)
-    if not (count := batches.batch_size(first)):
-        raise InputError(f"'{source}' holds no samples. Give each input at least one row.")
-    size = signature.size + (0 if suffix in xdmf.SUFFIXES else _values_at_points(signature))
-    memory.require(16 * count * (steps or 1) * size, "The result", "Split the inputs.")
+    table = _table(source, signature) if source.suffix.lower() in tables.SUFFIXES else None
+    if table and to_table:
+        at_once = int(np.clip(NUMBERS_AT_ONCE // job.size, 1, ROWS_AT_ONCE))
+        pieces = _from_table(table, signature, at_once)
+    elif table:
+        _require_memory(job, table.count, target)
+        pieces = _from_table(table, signature, table.count)
+    else:
+        pieces = iter([_from_arrays(job, target)])
     try:
-        if steps is None:
-            solution = operator(inputs, extrapolate=extrapolate)
+        if to_table:
+            style = table.style if table else tables.Style()
+            tables.write_table(target, _rows(job, pieces, table.header if table else []), style)
         else:
-            constant = {name: values for name, values in inputs.items() if name not in per_step}
-            solution = operator.rollout(constant, steps, per_step, extrapolate=extrapolate)
-    except RangeError as error:
-        message = str(error).replace("extrapolate=True", "--extrapolate")
-        for name in unplaced:
-            if f"'{name}'" in message and "stored order" in message:
-                message += f" Values in another order need their coordinates in '{name}_points'."
-        raise RangeError(message) from None
-    write = _write_xdmf if suffix in xdmf.SUFFIXES else _write_arrays
-    try:
-        write(target, signature, solution)
+            job(next(pieces)).write(target)
     except OSError as error:
         raise InputError(
             f"Cannot write '{target}': {error.strerror or error}. Check that there is room and "
@@ -79,163 +160,70 @@ def predict_file(
         ) from error
 
 
-def _read(path: Path, names: list[str]) -> Arrays:
-    require_file(path)
-    remedy = (
-        f"Save one array of numbers for each of {names} with numpy.savez, or at the top level of "
-        "an .h5 file."
-    )
-    try:
-        if has_hdf5_suffix(path):
-            with h5py.File(path) as file:
-                return _numbers(file, sum(dataset.nbytes for dataset in file.values()))
-        if path.suffix.lower() == ".npy":
-            if len(names) > 1:
-                raise InputError(f"'{path}' is one array, but there are several inputs. {remedy}")
-            array = np.lib.format.open_memmap(path, "r")
-            return _numbers({names[0]: array}, array.nbytes)
-        if not zipfile.is_zipfile(path):
-            cause = "it is cut short, or numpy.savez did not write it"
-            if path.suffix.lower() != ".npz":
-                cause = "only .npz, .npy and .h5 files are read"
-            raise InputError(f"Cannot read '{path}': {cause}. {remedy}")
-        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
-            return _numbers(file, sum(member.file_size for member in archive.infolist()))
-    except InputError:
-        raise
-    except _UNREADABLE as error:
-        raise InputError(f"Cannot read '{path}' ({error}). {remedy}") from error
-
-
-def _numbers(file: Any, size: int) -> Arrays:
-    memory.require(3 * size, "Reading the inputs", "Split them over several files.")
-    return {n: batches.as_tensor(file[n][...], n, allow_complex=True).numpy() for n in file}
-
-
-def _without_coordinates(arrays: Arrays, signature: Signature) -> list[str]:
-    """The parts whose values are taken to be in the stored order."""
-    parts = [part for layout in signature.inputs.values() for part in layout.parts if part.nodes]
-    return [part.name for part in parts if not {"points", f"{part.name}_points"} & arrays.keys()]
-
-
-def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
-    """One input in the stored order. The arrays that it comes from are removed."""
-    for part in layout.parts:
-        coordinates = {"points", f"{name}_points", f"{part.name}_points"} & arrays.keys()
-        if coordinates and part.element and not is_uniform(part):
+def _table(path: Path, signature: Signature) -> tables.Table:
+    parts = [part for layout in signature.inputs.values() for part in layout.view.parts]
+    table = tables.Table(path, names := [name for part in parts for name in column_names(part)])
+    for column in table.header:
+        if column not in names and (name := column.partition("[")[0].strip()) in signature.inputs:
             raise InputError(
-                f"The dofs of '{part.name}' are not values at nodes, so the coordinates in "
-                f"'{max(coordinates)}' do not identify them. Give them in the stored order, and "
-                "coordinates only for other inputs, each in its own NAME_points."
+                f"The column '{column}' of '{path}' looks like the input '{name}', but only "
+                f"{names} are read. Rename or delete it."
             )
-    if len(layout.parts) == 1 and name in arrays:
-        return _take_part(arrays, layout.parts[0])
-    if name in arrays and "points" not in arrays:
-        return arrays.pop(name)
-    if missing := [part.name for part in layout.parts if part.name not in arrays]:
-        raise InputError(f"The file has no array {missing}; it holds {list(arrays)}.")
-    pieces = [_take_part(arrays, part) for part in layout.parts]
-    field = np.zeros((*pieces[0].shape[:-1], layout.size), np.result_type(*pieces))
-    for part, piece in zip(layout.parts, pieces, strict=True):
-        if piece.shape != (*field.shape[:-1], part.dofs.size):
-            raise InputError(
-                f"'{part.name}' has shape {piece.shape}; each sample needs {part.dofs.size} values."
-            )
-        field[..., part.dofs.ravel()] = piece
-    return field
+    return table
 
 
-def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
-    """One part, sorted by its coordinates if it has any. ``as_fields`` refuses a wrong shape."""
-    values = arrays.pop(part.name)
-    if is_uniform(part):
-        return values
-    points = arrays.pop(f"{part.name}_points", arrays.get("points"))
-    order = None if points is None or not values.ndim else match(part, points, part.name)
-    if values.shape[-2:] == part.dofs.shape:
-        values = values.reshape(*values.shape[:-2], -1)
-    if order is None or values.shape[-1] != part.dofs.size:
-        return values
-    return values.reshape(-1, *part.dofs.shape)[:, order].reshape(values.shape)
+def _from_table(table: tables.Table, signature: Signature, at_once: int) -> Iterator[Samples]:
+    """A number for a field makes it uniform."""
+    views = {name: layout.view for name, layout in signature.inputs.items()}
+    counts = [sum(part.components for part in view.parts) for view in views.values()]
+    unread = iter(table)
+    while rows := list(itertools.islice(unread, at_once)):
+        numbers = torch.tensor([row.numbers for row in rows], dtype=torch.float64)
+        inputs = {
+            name: signature.inputs[name].to_dofs(own[:, views[name].component_of_dofs])
+            for name, own in zip(views, numbers.split(counts, dim=1), strict=True)
+        }
+        yield Samples(inputs, rows=rows)
 
 
-def _per_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, list[np.ndarray]]:
-    """Each step's ``(batch, dofs)`` values of the inputs that change during a roll-out."""
-    if not signature.stepping:
-        raise InputError("This operator is no time step. Leave out --steps.")
-    if steps < 1:
-        raise InputError(f"--steps is {steps}. Ask for at least one.")
-    series, fixed = {}, {}
-    for name, values in inputs.items():
-        layout = signature.inputs[name]
-        if values.ndim == 2 and layout.real.size == 1 < values.shape[1]:
-            values = values[..., None]
-        if values.ndim != 3:
-            fixed[name] = layout.to_complex(as_field(values, layout, name)).numpy()
-        elif name in signature.stepping.states:
-            size = layout.real.size
-            raise InputError(f"'{name}' is the initial state. Shape it (samples, {size}).")
-        elif values.shape[1] not in (1, steps):
-            raise InputError(
-                f"'{name}' has values for {values.shape[1]} steps, but --steps is {steps}. Make "
-                "them agree."
-            )
-        else:
-            series[name] = values.repeat(steps // values.shape[1], axis=1)
-
-    # As many rows as steps may be samples or a series. Only the other inputs can tell.
-    unclear = [
-        n for n, v in fixed.items() if len(v) == steps > 1 and n not in signature.stepping.states
-    ]
-    samples = {len(v) for n, v in (fixed | series).items() if n not in unclear} - {1}
-    if unclear and not samples:
-        size = signature.inputs[unclear[0]].real.size
-        raise InputError(
-            f"The {steps} rows of '{unclear[0]}' could be steps or samples. Shape it "
-            f"(1, {steps}, {size}) for one value a step, or ({steps}, 1, {size}) for {steps} "
-            "roll-outs that each keep their value."
-        )
-    if steps not in samples:
-        series |= {name: fixed[name][None] for name in unclear}
-    return {name: list(values.swapaxes(0, 1)) for name, values in series.items()}
+def _from_arrays(job: Job, target: Path) -> Samples:
+    signature = job.operator.signature
+    inputs, unplaced = arrays.read_inputs(job.source, signature)
+    per_step = {} if job.steps is None else arrays.by_step(inputs, signature, job.steps)
+    first = as_fields(inputs | {n: v[0] for n, v in per_step.items()}, signature.inputs)
+    if not (count := batches.batch_size(first)):
+        raise InputError(f"'{job.source}' holds no samples. Give each input at least one row.")
+    _require_memory(job, count, target)
+    return Samples({n: x for n, x in first.items() if n not in per_step}, per_step, unplaced)
 
 
-def _write_xdmf(path: Path, signature: Signature, solution: Fields) -> None:
-    """The frames are the samples, or the steps of roll-outs, each of which is then a field."""
-    fields, times = {}, None
-    for name, layout in signature.unknowns.items():
-        values = layout.to_real(solution[name]).numpy()
-        if values.ndim == 2:
-            fields[name] = (layout, values)
-            continue
-        times = np.arange(1, values.shape[1] + 1)
-        for index, frames in enumerate(values):
-            fields[name if len(values) == 1 else f"{name} ({index})"] = (layout, frames)
-    xdmf.write_xdmf(path, signature.mesh, fields, times)
+def _require_memory(job: Job, count: int, target: Path) -> None:
+    """Arrays hold each element's values too, and each sample's points if the mesh moves."""
+    signature = job.operator.signature
+    moved = signature.mesh.points.shape[1] * bool(signature.motion)
+    added = moved * len(signature.mesh.points)
+    if target.suffix.lower() not in (*xdmf.SUFFIXES, *tables.SUFFIXES):
+        for part in (part for name in job.names for part in signature.results[name].parts):
+            added += part.element.to_polynomials.shape[0] * part.components if part.element else 0
+            added += moved * len(nodes.points) if (nodes := polynomial_nodes(part)) else 0
+    size = job.size + (job.steps or 1) * added
+    memory.require(16 * count * size, "The result", "Split the inputs, or use --only.")
 
 
-def _values_at_points(signature: Signature) -> int:
-    """How many numbers ``_write_arrays`` adds to each solution."""
-    parts = signature.stacked_parts()
-    return sum(p.element.to_polynomials.shape[0] * p.components for p in parts if p.element)
-
-
-def _write_arrays(path: Path, signature: Signature, solution: Fields) -> None:
-    arrays = {name: values.numpy() for name, values in solution.items()}
-    for name, layout in signature.unknowns.items():
-        field = arrays[name]
-        for part in layout.real.parts:
-            if part.nodes:
-                arrays[f"{part.name}_points"] = part.nodes.points
-            elif part.element and not is_uniform(part):
-                arrays[f"{part.name}_values"] = nodal_values(part, field).astype(field.dtype)
-                arrays[f"{part.name}_values_points"] = part.element.polynomials.points
-            if part.name != name:
-                arrays[part.name] = field[..., part.dofs.ravel()]
-    with replacing(path) as temporary:
-        if has_hdf5_suffix(path):
-            with new_hdf5(temporary) as file:
-                file.update(arrays)
-        else:
-            with temporary.open("wb") as stream:  # Given a name, NumPy would add .npz to .NPZ.
-                np.savez(stream, **arrays)  # type: ignore[arg-type]
+def _rows(job: Job, pieces: Iterator[Samples], header: list[str]) -> Iterator[list[Any]]:
+    """The header, and a row for each sample or step: the cells that it had, then its results."""
+    for index, samples in enumerate(pieces):
+        columns = job(samples).summary()
+        count = len(next(iter(columns.values()))) // (job.steps or 1)
+        if job.steps:
+            columns = {"step": np.tile(np.arange(1, job.steps + 1), count)} | columns
+        if not index:
+            if taken := [name for name in columns if name in header]:
+                raise InputError(
+                    f"The results go in the columns {taken}, which '{job.source}' already has. "
+                    "Rename or delete those."
+                )
+            yield [*header, *columns]
+        given = [row.cells for row in samples.rows] or [[]] * count
+        for number, values in enumerate(zip(*(c.tolist() for c in columns.values()), strict=True)):
+            yield [*given[number // (job.steps or 1)], *values]
