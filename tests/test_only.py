@@ -18,6 +18,15 @@ from ufl import dot, dx, grad, inner
 
 import fxpils as fx
 
+STRIP = """
+SetFactory("OpenCASCADE");
+DefineConstant[width = 1];
+Rectangle(1) = {0, 0, 0, width, 1};
+Physical Surface("strip") = {1};
+Physical Curve("top") = {3};
+MeshSize{:} = 0.15;
+"""
+
 
 def corner(domain):
     """The measure of the boundary's facets at the origin, which are as many on any mesh."""
@@ -87,7 +96,7 @@ def cooling():
     return fx.Problem(F, u, [], inputs, outputs=outputs, feedback={"old": "u"}, horizon=2)
 
 
-class Largest(TorchDispatchMode):
+class Sizes(TorchDispatchMode):
     """The sizes of the tensors that are computed, views apart."""
 
     def __init__(self):
@@ -143,9 +152,9 @@ def test_other_networks_give_them_too(make):
 
 def computed(operator, inputs, name):
     operator(inputs, only=name)
-    with Largest() as seen:
+    with Sizes() as seen:
         operator(inputs, only=name)
-    return sum(seen.sizes)
+    return seen.sizes
 
 
 def test_only_the_boundary_data_grows_with_the_mesh():
@@ -153,14 +162,32 @@ def test_only_the_boundary_data_grows_with_the_mesh():
     problems = plate(8), plate(32)
     operators = [coarse.on(problem) for problem in problems]
     inputs = {"bend": 0.1, "load": 1.5, "g": 0.1}
-    small, large = (computed(operator, inputs, "loss") for operator in operators)
+    small, large = (sum(computed(operator, inputs, "loss")) for operator in operators)
     assert large - small < 33**2 - 9**2  # Less than one number for each further node.
     agrees(operators[1], problems[1], wide(problems[1]), ["loss"])
 
 
+def test_a_design_moves_only_the_nodes_that_are_read(tmp_path):
+    (tmp_path / "strip.geo").write_text(STRIP)
+    domain = fx.read_mesh(tmp_path / "strip.geo")
+    V = fem.functionspace(domain.mesh, ("P", 1))
+    u, v = fem.Function(V, name="u"), ufl.TestFunction(V)
+    inputs = {
+        "width": fx.Uniform(domain.parameter("width"), 0.9, 1.1),
+        "outline": fx.BoundedField(domain.boundary_motion("top"), 0.5, -0.03, 0.03),
+    }
+    F = (inner(grad(u), grad(v)) + (u - 1) * v) * dx + u * v * domain.ds("top")
+    outputs = {"loss": dot(grad(u), ufl.FacetNormal(domain.mesh)) * domain.ds("top")}
+    problem = fx.Problem(F, u, [], inputs, outputs=outputs)
+    operator, whole = untrained(problem, lattice), problem.signature.mesh.points.size
+    agrees(operator, problem, wide(problem, 3), ["loss"])
+    assert whole in computed(operator, wide(problem, 1), None)
+    assert not {whole, whole // 2} & set(computed(operator, wide(problem, 1), "loss"))
+
+
 def test_a_gauge_needs_the_whole_field_only_where_it_counts():
     operator = untrained(channel(), lattice)
-    sizes = {name: computed(operator, {"f": 1.5}, name) for name in channel().signature.outputs}
+    sizes = {n: sum(computed(operator, {"f": 1.5}, n)) for n in channel().signature.outputs}
     assert max(sizes["shear"], sizes["drag"]) < 0.8 * sizes["pressure"]
 
 
@@ -220,6 +247,24 @@ def test_inputs_and_names_are_checked():
         operator(inputs, only="loss")
 
 
+def test_the_same_inputs_are_refused():
+    problem, refusals = plate(32), 0
+    operator, inputs = surveyed(problem, lattice), wide(problem, 1)
+    noise = torch.randn(inputs["g"].shape, generator=torch.Generator().manual_seed(0))
+
+    def complaint(g, only):
+        try:
+            operator(inputs | {"g": g}, only=only)
+        except fx.RangeError as error:
+            return str(error)
+
+    for g in (inputs["g"] + size * noise for size in (0, 0.1, 1, 10, 100)):
+        expected = complaint(g, None)
+        assert complaint(g, "loss") == expected
+        refusals += bool(expected)
+    assert 0 < refusals < 5
+
+
 def test_a_roll_out_has_the_outputs_of_each_step():
     problem = cooling()
     operator, inputs = untrained(problem, lattice), wide(problem)
@@ -229,6 +274,7 @@ def test_a_roll_out_has_the_outputs_of_each_step():
     assert_close(operator.rollout(inputs, 2, only=["rate"]), {"rate": whole["rate"]})
 
 
+@pytest.mark.filterwarnings("error:No complete tensor")
 def test_exported_outputs_run_without_fxpils(tmp_path):
     cases = []
     for index, (problem, only) in enumerate([(cooling(), None), (plate(), ["loss"])]):

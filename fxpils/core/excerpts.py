@@ -31,6 +31,8 @@ class Excerpt(NamedTuple):
 
 def excerpt(signature: Signature, names: Collection[str]) -> Excerpt | None:
     """The one for those unknowns and outputs, unless they need all of the solution."""
+    if all(name in names for name in signature.unknowns):
+        return None
     outputs = {name: output for name, output in signature.outputs.items() if name in names}
     forms, subsets = [output.form for output in outputs.values()], {}
     for name, layout in signature.unknowns.items():

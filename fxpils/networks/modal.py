@@ -35,7 +35,7 @@ class Digest(nn.Module):
         self.axes = nn.Buffer(torch.zeros(averages, details.components if averages else 0))
         self.centre, self.load = (
             nn.Buffer(torch.zeros(averages)),
-            nn.Buffer(torch.eye(1 + constants)[0]),
+            nn.Buffer(torch.eye(1, 1 + constants)[0]),
         )
         self.skip = nn.Linear(self.axes.shape[1] + constants + 1, width)
         layers = [nn.Linear(size, width) for size in (self.skip.in_features, width, width)]
