@@ -2,11 +2,13 @@
 
 import csv
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree as ET
 
 import h5py
+import meshio
 import numpy as np
 import pytest
 import torch
@@ -20,7 +22,9 @@ from ufl import dx, grad, inner
 import fxpils as fx
 from fxpils.cli.commands import run
 from fxpils.files.placement import Placement
+from fxpils.files.xdmf import write_xdmf
 from fxpils.forms.spaces import layout_of, mesh_nodes
+from fxpils.training.outputs import output_metrics
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +168,30 @@ def test_files_hold_each_samples_mesh_and_outputs():
     assert covered.mean() == pytest.approx(3 / 4, rel=0.02)  # A trapezium, in its box.
     with pytest.raises(fx.InputError, match="one call"):
         fx.plot_fields("a.png", problem, results, {"a": [0, 0.5, 1], "f": 1})
+
+
+def test_many_numbers_are_stored_once_and_not_in_every_cell():
+    u = fem.Function(fem.functionspace(square(), ("P", 1)), name="u")
+    c = fem.Constant(u.function_space.mesh, np.ones(12))
+    layouts = {"u": layout_of("u", u), "c": layout_of("c", c)}
+    values = {"u": np.ones((2, 25)), "c": np.arange(24.0).reshape(2, 12)}
+    fields = {name: (layouts[name], values[name]) for name in layouts}
+    write_xdmf("a.xdmf", mesh_nodes(u.function_space.mesh), fields)
+    np.testing.assert_array_equal([frame["c"] for frame in frames("a.xdmf")["mesh"]], values["c"])
+    with meshio.xdmf.TimeSeriesReader("a.xdmf") as reader:
+        reader.read_points_cells()
+        assert list(reader.read_data(1)[1]) == ["u"]
+
+
+def test_numbers_without_a_reference_are_left_out():
+    exact = np.array([[2, np.nan], [np.nan, np.nan], [3, 4]])
+    predicted = exact + np.array([[0.2, 0], [0, 0], [0, 1.5]])
+    figures = np.stack([predicted, exact], axis=1)[:, None]
+    signature = wedge().signature
+    signature = replace(signature, outputs={"heat": signature.outputs["heat"]})
+    found = output_metrics(signature, [{"heat": figures}])
+    assert found["heat"] == pytest.approx({"error": 0.2, "worst_error": 0.3})
+    assert not output_metrics(signature, [{"heat": figures[1:2]}])
 
 
 def test_rollouts_of_several_shapes():

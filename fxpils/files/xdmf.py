@@ -27,6 +27,8 @@ from fxpils.paths import replacing_together
 
 SUFFIXES = (".xdmf", ".xmf")
 _MARK = "fxpils_xdmf"
+_MOST_NUMBERS = 9
+"""Of a quantity that is copied to every cell. A thousand sensors would fill the disk."""
 _Store = Callable[[np.ndarray], ET.Element]
 _Parts = dict[str, tuple[Part, np.ndarray]]
 
@@ -184,9 +186,7 @@ def _series(
         for name, (part, field) in parts.items():
             if frame < len(field) or moves:
                 values = place.values(part, field[frame % len(field)].astype(np.float64))
-                attributes = [
-                    _attribute(store, grid, place, part, *p) for p in _writable(name, values)
-                ]
+                attributes = _attributes(store, grid, place, part, name, values)
                 step.extend(attributes)
                 if len(field) == 1 and not moves:
                     lasting.extend(attributes)
@@ -211,6 +211,16 @@ def _geometry(store: _Store, points: np.ndarray) -> ET.Element:
     element = ET.Element("Geometry", GeometryType="XYZ")
     element.append(store(_pad(points)))
     return element
+
+
+def _attributes(
+    store: _Store, grid: Refinement, place: Placement, part: Part, name: str, values: np.ndarray
+) -> list[ET.Element]:
+    if part.nodes or part.element or values.size <= _MOST_NUMBERS:
+        return [_attribute(store, grid, place, part, *piece) for piece in _writable(name, values)]
+    element = ET.Element("Information", Name=name, Value="numbers")
+    element.append(store(values.ravel().view(np.float64)))
+    return [element]
 
 
 def _attribute(

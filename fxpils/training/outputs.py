@@ -52,13 +52,22 @@ def output_metrics(signature: Signature, measured: list[Measured]) -> dict[str, 
         errors, sizes = np.sqrt(figures[:, :, 0].sum(axis=1)).T
         peak, exact = figures[:, :, 1].max(axis=1).T
         metrics[part.name] = _relative(errors, sizes) | _relative(abs(peak - exact), exact, "peak_")
-    return metrics
+    return {name: errors for name, errors in metrics.items() if errors}
 
 
 def _of_numbers(predicted: np.ndarray, exact: np.ndarray) -> dict[str, float]:
-    """Numbers that change sign between samples, as a lift does, are judged by their usual size."""
-    errors, sizes = (np.sqrt(np.square(x).sum(2).mean(1)) for x in (predicted - exact, exact))
-    if ((exact.min(axis=0) > 0) | (exact.max(axis=0) < 0)).any():
+    """Numbers that change sign between samples, as a lift does, are judged by their usual size.
+
+    Those without a reference, such as a sensor's outside the mesh, are left out.
+    """
+    known = ~np.isnan(exact)
+    if not (counted := known.any(axis=(1, 2))).any():
+        return {}
+    errors, sizes = (
+        np.sqrt(np.square(np.where(known, x, 0)[counted]).sum(2).mean(1))
+        for x in (predicted - exact, exact)
+    )
+    if ((np.fmin.reduce(exact) > 0) | (np.fmax.reduce(exact) < 0)).any():
         return _relative(errors, sizes)
     usual = float(np.sqrt(np.square(sizes).mean()))
     return _relative(errors, np.full_like(sizes, usual)) | {"relative_to": usual or 1.0}
