@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.matching import as_field, as_inputs
+from fxpils.core.measure import Measure
 from fxpils.core.problem import DiscreteProblem
 from fxpils.core.sameness import differences
+from fxpils.core.sensors import Outside
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, RangeError
@@ -193,6 +196,12 @@ class Operator(nn.Module):
         object_to = partial(self._object, extrapolate=extrapolate, stacklevel=6)
         results = roll_out(predictor, first, changes, names, self.training, object_to)
         return batches.to_complex(results, signature.results)
+
+    def sensors(
+        self, name: str, points: ArrayLike, outside: Outside = "error", attached: bool = False
+    ) -> Measure:
+        """``fx.sensors`` of one result, as ``measure(prediction, inputs)``. Needs no FEniCSx."""
+        return Measure(self.signature, name, points, outside, attached)
 
     def on(self, problem: BaseProblem, extrapolate: bool = False) -> "Operator":
         """A copy with the same weights, scales and verdict, on another mesh of its problem.

@@ -57,7 +57,7 @@ class Problem(BaseProblem):
         bcs: Dirichlet conditions, whose values may be inputs, and periodic or slip ones.
         inputs: What varies: by name, a distribution for each Function or Constant.
         outputs: Quantities that the operator returns beside the unknowns, by name: a functional
-            or a list of them, an expression, or an expression and the space to put it in.
+            or a list of them, an expression, one with the space to put it in, or ``fx.sensors``.
         displacement: A vector expression of the inputs that moves the mesh.
         feedback: For a time step, the unknown that becomes each input of the next step.
         horizon: The number of time steps that training and testing roll out.
@@ -127,7 +127,7 @@ class Problem(BaseProblem):
         forms = {
             name: discretize(form, scope.varying, entity_maps) for name, form in blocks.items()
         }
-        compiled, reported = compile_outputs(outputs, scope)
+        compiled, reported = compile_outputs(outputs, scope, samplers)
         readers = [*forms.values(), *filter(None, [motion])]
         support = {name: arguments.input_support(name, readers, constraints) for name in targets}
         solved = {name: layouts[name] for name in unknowns}

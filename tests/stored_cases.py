@@ -92,12 +92,27 @@ def waves():
     return fx.Problem(F, u, [fx.periodic(V, 0)], inputs)
 
 
+def probed():
+    """A moving mesh, with a sensor that stays in place and one that rides."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 3, 3)
+    V = fem.functionspace(square, ("P", 1))
+    u, v, c = fem.Function(V, name="u"), ufl.TestFunction(V), fem.Constant(square, 0.0)
+    x = ufl.SpatialCoordinate(square)
+    F = (dot(grad(u), grad(v)) + (u - x[0]) * v) * dx
+    outputs = {
+        "probe": fx.sensors(u.dx(0), [[0.4, 0.5]]),
+        "gauge": fx.sensors(u, [[0.4, 0.5]], attached=True),
+    }
+    return fx.Problem(F, u, [], {"c": fx.Uniform(c, 0, 0.5)}, outputs=outputs, displacement=c * x)
+
+
 CASES = {
     "darcy": (darcy, {}),
     "stokes": (stokes, {}),
     "convection": (convection, {"optimizer": "adam"}),
     "reaction": (reaction, {}),
     "waves": (waves, {}),
+    "probed": (probed, {}),
 }
 
 
@@ -147,8 +162,11 @@ def write_case(name, folder):
     arrays = {f"input {key}": values for key, values in inputs.items()}
     for file in operators:
         loaded = fx.load(folder / f"{file}.h5", Own() if file == "own" else None)
-        (arrays[file],) = loaded(inputs).values()
-    saved, solution = fx.load_problem(folder / "problem.h5"), operator(inputs)
+        results = loaded(inputs)
+        arrays |= {f"{file} {key}": results.pop(key) for key in loaded.signature.outputs}
+        (arrays[file],) = results.values()
+    saved = fx.load_problem(folder / "problem.h5")
+    solution = operator(inputs, only=problem.unknowns)
     arrays["loss"] = fx.PreconditionedLoss(saved).per_sample(solution, inputs)
     (arrays["residual"],) = saved.residual(solution, inputs).values()
     np.savez(folder / "expected.npz", **{key: values.numpy() for key, values in arrays.items()})

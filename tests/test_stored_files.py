@@ -85,7 +85,8 @@ def test_the_operators_of_a_case_predict_what_they_did(folder):
     inputs, arrays = case_arrays(folder)
     for name in {"stopped", "operator", "own", "modes"} & set(arrays):
         operator = fx.load(folder / f"{name}.h5", stored_cases.Own() if name == "own" else None)
-        torch.testing.assert_close(*operator(inputs).values(), arrays[name])
+        outputs = [arrays[f"{name} {key}"] for key in operator.signature.outputs]
+        torch.testing.assert_close([*operator(inputs).values()], [arrays[name], *outputs])
 
 
 @each_case

@@ -111,7 +111,7 @@ class Table:
         """The values on the device of ``x``: floats in its dtype, integers as indices."""
         dtype = x.dtype if self.values.dtype.kind == "f" else torch.int64
         if torch.compiler.is_compiling():  # A traced tensor must not outlive its trace.
-            return torch.tensor(self.values, dtype=dtype, device=x.device)
+            return torch.tensor(np.asarray(self.values, order="C"), dtype=dtype, device=x.device)
         if (dtype, x.device) not in self._tensors:
             with torch.inference_mode(False):
                 values = np.require(self.values, requirements=["C", "W"])

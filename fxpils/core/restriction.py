@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxpils.core.designs import LowRankTerm, PolynomialTerm
 from fxpils.core.maps import SparseMap, Table
+from fxpils.core.outputs import DISPLACEMENT
 from fxpils.core.program import PointMap, Program
 from fxpils.core.residual import (
     BatchedForm,
@@ -23,6 +24,7 @@ from fxpils.core.residual import (
     SparseTerm,
     Term,
 )
+from fxpils.core.sensors import SensorTerm
 from fxpils.core.spaces import Fields, union
 
 Masks = dict[str, np.ndarray]
@@ -117,6 +119,12 @@ def _term_on_columns(term: Term, columns: Masks) -> Term:
                 for m, i in zip(term.maps, _sources(term), strict=True)
             ]
             return replace(term, maps=maps, supports=supports)
+        case SensorTerm():
+            locator = term.locator
+            if DISPLACEMENT in own:
+                locator = replace(locator, dofs=renumbered(locator.dofs, own[DISPLACEMENT]))
+            polynomials = _term_on_columns(term.polynomials, own)
+            return replace(term, locator=locator, polynomials=polynomials)
         case AdaptedTerm() if not term.padding:
             return replace(term, term=_term_on_columns(term.term, own), supports=supports)
     return AdaptedTerm(term, supports, {n: SparseMap(_selection(m).T) for n, m in own.items()})

@@ -7,6 +7,7 @@ released schema needs a new version, and an upgrade from the last.
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Constraint, Gauge, Gauged
 from fxpils.core.designs import LowRankTerm, PolynomialTerm
+from fxpils.core.location import Locator
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
 from fxpils.core.outputs import MovedIntegrals, Output
 from fxpils.core.problem import DiscreteProblem, MappedSampler, References, RowSampler
@@ -19,6 +20,7 @@ from fxpils.core.residual import (
     ScaledTerm,
     SparseTerm,
 )
+from fxpils.core.sensors import SensorTerm
 from fxpils.core.signature import Physics, Signature
 from fxpils.core.spaces import Element, Layout, Part
 from fxpils.files import version1
@@ -78,6 +80,8 @@ FIELDS = (
     Record("matrix", SparseMap, "matrix"),
     Record("constant", Table, "values"),
     Record("output", Output, "layout form"),
+    Record("fixed sensors", SensorTerm, "locator lattice polynomials expression may_be_outside"),
+    Record("cells near points", Locator, "mesh dofs bounds points candidates trials slack nearest"),
     Record("integrals on a moving mesh", MovedIntegrals, "squares derivatives volumes"),
     SCALE,
     *FORMS,

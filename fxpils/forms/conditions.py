@@ -10,10 +10,11 @@ import ufl
 from dolfinx import fem, mesh
 from numpy.typing import ArrayLike
 
+from fxpils.core.location import SLACK
 from fxpils.core.spaces import nodes_of
 from fxpils.errors import InputError
 from fxpils.forms.assembly import assemble_matrix, assemble_vector
-from fxpils.forms.sensors import SLACK, locate
+from fxpils.forms.sensors import locate
 from fxpils.forms.spaces import block_space, evaluation, leaves, mesh_nodes, part_of
 
 CORNER = np.radians(40)  # Facets that meet at a larger angle each hold their own normal component.

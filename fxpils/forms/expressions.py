@@ -21,6 +21,7 @@ from fxpils.core.residual import BatchedForm, mapped
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.errors import InputError
 from fxpils.forms.compiler import Scope
+from fxpils.forms.displacement import meshes_of
 from fxpils.forms.measures import cells_in
 from fxpils.forms.points import Side
 from fxpils.forms.spaces import part_of
@@ -75,10 +76,20 @@ def at_points(
         rows: Where each value goes, ``(cells, points, components)``.
         size: The length of the vector.
     """
-    whole = _lowered(ufl.as_vector(components))
+    whole = lowered(ufl.as_vector(components))
+    side = side_of(whole, scope, domain, cells, reference)
+    shares = 1 / np.bincount(rows.ravel())[rows]
+    term = pointwise_term(whole, scope.varying, side, rows.T, shares.T, size)
+    return BatchedForm(Table(np.zeros(size)), [term])
+
+
+def side_of(
+    expression: Expr, scope: Scope, domain: mesh.Mesh, cells: np.ndarray, reference: np.ndarray
+) -> Side:
+    """Those points of those cells, in each mesh that the expression has Functions on."""
     points = np.array(reference, np.float64, ndmin=3)
     side = Side(domain, cells, None, points, np.arange(len(points)))
-    for function in extract_type(whole, fem.Function):
+    for function in extract_type(expression, fem.Function):
         if (other := function.function_space.mesh).ufl_domain() != domain.ufl_domain():
             if other.topology.dim != domain.topology.dim:
                 raise InputError(
@@ -88,9 +99,7 @@ def at_points(
             found = cells_in(other, domain, cells[:, None], scope.entity_maps)[:, 0]
             side.others[other.ufl_domain()] = Side(other, found, None, points, side.placement)
         _check_quadrature(function, points)
-    shares = 1 / np.bincount(rows.ravel())[rows]
-    term = pointwise_term(whole, scope.varying, side, rows.T, shares.T, size)
-    return BatchedForm(Table(np.zeros(size)), [term])
+    return side
 
 
 def interpolant(
@@ -136,7 +145,14 @@ def summed(expression: Expr, domain: mesh.Mesh) -> ufl.Form:
     return sum(terms) * ufl.dx(domain)
 
 
-def _lowered(expression: Expr) -> Expr:
+def home_of(expression: Expr) -> mesh.Mesh | None:
+    """The smallest of the meshes that it varies over, or none if it is the same everywhere."""
+    fields = extract_type(expression, (fem.Function, classes.GeometricQuantity))
+    meshes = [other for field in fields for other in meshes_of(field)]
+    return min(meshes, key=lambda m: (m.topology.dim, len(m.geometry.dofmaps[0])), default=None)
+
+
+def lowered(expression: Expr) -> Expr:
     expression = apply_function_pullbacks(map_expr_dag(_GuardedRoots(), expression))
     for _ in range(2):  # Derivatives of the geometry bring in more of it.
         expression = apply_derivatives(apply_geometry_lowering(expression, (classes.Jacobian,)))

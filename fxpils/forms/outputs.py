@@ -14,23 +14,26 @@ from ufl.corealg.traversal import cutoff_unique_post_traversal
 
 from fxpils.core.maps import Table
 from fxpils.core.outputs import Output
+from fxpils.core.problem import Sampler
 from fxpils.core.residual import BatchedForm
 from fxpils.core.spaces import numbers
 from fxpils.errors import InputError
 from fxpils.forms.compiler import Scope
-from fxpils.forms.displacement import meshes_of
 from fxpils.forms.expressions import (
     as_expression,
     at_points,
+    home_of,
     interpolant,
     scalars,
     side_by_side,
     summed,
 )
+from fxpils.forms.readings import compile_sensors
+from fxpils.forms.sensors import SensorMap, Sensors
 
 
 def compile_outputs(
-    outputs: Mapping[str, Any] | None, scope: Scope
+    outputs: Mapping[str, Any] | None, scope: Scope, samplers: dict[str, Sampler]
 ) -> tuple[dict[str, Output], list[ufl.Form]]:
     """Each output, and forms that hold all the Functions and Constants that they read."""
     compiled, forms = {}, []
@@ -40,11 +43,13 @@ def compile_outputs(
             compiled[name] = _functionals(name, listed, scope)
             forms += listed
             continue
-        has_space = len(listed) == 2 and isinstance(listed[1], fem.FunctionSpace)
-        expression = as_expression(listed[0] if has_space else given, f"The output '{name}'")
+        expression, where = _placed(given)
+        expression = as_expression(expression, f"The output '{name}'")
         forms.append(summed(expression, scope.domain))
         scope.require_variable(forms[-1], f"The output '{name}'")
-        if space := listed[1] if has_space else _own_space(expression):
+        if isinstance(where, Sensors):
+            compiled[name] = compile_sensors(name, where, scope, samplers)
+        elif space := where or _own_space(expression):
             compiled[name] = Output(*interpolant(name, expression, space, scope))
         else:
             compiled[name] = _uniform(name, expression, scope)
@@ -63,6 +68,16 @@ def _named(outputs: Any, taken: Container[str]) -> Mapping[str, Any]:
                 "unknown has."
             )
     return outputs
+
+
+def _placed(given: Any) -> tuple[Any, Sensors | fem.FunctionSpace | None]:
+    """An output's expression, and where it is wanted."""
+    match given:
+        case (Sensors() as sensors) | SensorMap(sensors=Sensors() as sensors):
+            return sensors.expression, sensors
+        case [expression, fem.FunctionSpace() as space]:
+            return expression, space
+    return given, None
 
 
 def _functionals(name: str, forms: list[ufl.Form], scope: Scope) -> Output:
@@ -86,13 +101,10 @@ def _uniform(name: str, expression: Expr, scope: Scope) -> Output:
 def _own_space(expression: Expr) -> fem.FunctionSpace | None:
     """A discontinuous space of the highest degree in it, or none if it is the same everywhere."""
     expression, shape = expand_derivatives(expression), expression.ufl_shape
-    fields = extract_type(expression, (fem.Function, classes.GeometricQuantity))
-    if not fields:
+    if not (domain := home_of(expression)):
         return None
-    meshes = [other for field in fields for other in meshes_of(field)]
-    domain = min(meshes, key=lambda m: (m.topology.dim, len(m.geometry.dofmaps[0])))
-    for field in fields:
-        if isinstance(field, fem.Function) and field.ufl_element().has_custom_quadrature:
+    for field in extract_type(expression, fem.Function):
+        if field.ufl_element().has_custom_quadrature:
             points, weights = field.ufl_element().custom_quadrature()
             cell = domain.basix_cell()
             element = basix.ufl.quadrature_element(cell, shape, points=points, weights=weights)

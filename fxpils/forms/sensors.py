@@ -1,100 +1,118 @@
-"""A field's values at points of the domain."""
+"""The values of a field, or of an expression, at points of the domain."""
 
-from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 import torch
-from dolfinx import fem, geometry, mesh
+import ufl
+from dolfinx import fem, mesh
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fxpils.core.cells import Nodes
-from fxpils.core.maps import LinearMap, SparseMap
+from fxpils.core.location import find
+from fxpils.core.maps import SparseMap, Table
+from fxpils.core.sensors import Outside, at_rest, checked_points
 from fxpils.errors import InputError
 from fxpils.forms.spaces import block_space, evaluation, layout_of, leaves, mesh_nodes
 
-SLACK = 1e-6
-"""How far outside the mesh a sensor may lie, as a fraction of the mesh's width."""
+
+@dataclass(eq=False)
+class Sensors:
+    """An expression at points, to give to a problem as one of its ``outputs``."""
+
+    expression: ufl.core.expr.Expr
+    points: np.ndarray
+    outside: Outside
+    attached: bool
+
+    def __call__(self, *_: Any) -> Tensor:
+        raise InputError(
+            "Sensors of an expression are no map of one field. Give them to the problem, as in "
+            "outputs={'gauges': fx.sensors(...)}; the operator and problem.evaluate return them."
+        )
 
 
-class _RealMap(SparseMap):
-    """A real matrix, which also takes complex tensors."""
+@dataclass(eq=False)
+class SensorMap(SparseMap):
+    """A real matrix, which also takes complex tensors.
+
+    Attributes:
+        missing: Which of its rows are NaN.
+        sensors: The same as an output. A copy has none, since DOLFINx's objects cannot be copied.
+    """
+
+    missing: Table
+    sensors: Sensors | None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"sensors": None}
 
     def multiply(self, x: Tensor, transpose: bool) -> Tensor:
         if x.is_complex():
             x = x.resolve_conj()
             return torch.complex(self.multiply(x.real, transpose), self.multiply(x.imag, transpose))
-        return super().multiply(x, transpose)
+        y = super().multiply(x, transpose)
+        return y if transpose else y.masked_fill(self.missing.like(y).bool(), torch.nan)
 
 
-def sensors(function: fem.Function, points: ArrayLike) -> LinearMap:
-    """The differentiable map from fields of ``function``'s space to their values at ``points``.
+def sensors(
+    function: Any, points: ArrayLike, outside: Outside = "error", attached: bool = False
+) -> SensorMap | Sensors:
+    """The values of a Function or a UFL expression at ``points``, as an entry of ``outputs``.
 
-    A quadrature element gives its value at the nearest of the cell's points.
+    They are ``(batch, points × components)``, point after point. A quadrature element gives its
+    value at the nearest of the cell's points.
+
+    For a Function the result is also a differentiable ``LinearMap`` of its ``(batch, dofs)``.
+    Called as such it knows no inputs, so on a moving mesh its sensors ride with the material.
 
     Args:
-        function: An unknown, or an input that is a Function.
+        function: An unknown, an input, or an expression of those.
         points: Coordinates, ``(points, gdim)``.
-
-    Returns:
-        A map from ``(batch, dofs)`` to ``(batch, points × components)``, point after point.
-        Complex dofs give complex values.
+        outside: What a point outside the mesh gives: an ``"error"`` at set-up, the value at the
+            ``"nearest"`` point of the mesh, or ``"nan"``.
+        attached: Whether the points ride with a moving mesh, as strain gauges do. They are then
+            given on the unmoved mesh. Otherwise they stay where they are in space.
     """
-    domain, given = function.function_space.mesh, np.asarray(points, np.float64)
-    gdim = domain.geometry.dim
-    if given.shape[1:] != (gdim,) or not given.size or not np.isfinite(given).all():
-        raise InputError(f"The sensors should be finite coordinates, (points, {gdim}).")
-    if not domain.topology.dim:
-        raise InputError(f"'{function.name}' lives on points. Read its dofs, which are its values.")
-    cells, reference = locate(domain, given)
+    is_expression = isinstance(function, ufl.core.expr.Expr)
+    if not (domains := ufl.domain.extract_domains(function) if is_expression else ()):
+        raise InputError(
+            f"Sensors cannot read this {type(function).__name__}. Give a Function, or a UFL "
+            "expression of the unknowns and inputs."
+        )
+    given = checked_points(points, domains[0].geometric_dimension, outside)
+    if not all(domain.topological_dimension for domain in domains):
+        raise InputError(f"'{function}' lives on points. Read its dofs, which are its values.")
+    output = Sensors(function, given, outside, attached)
+    return _map_of(function, output) if isinstance(function, fem.Function) else output
 
+
+def _map_of(function: fem.Function, output: Sensors) -> SensorMap:
+    nodes, count = mesh_nodes(function.function_space.mesh), len(output.points)
+    cells, reference, found = at_rest(nodes, output.points, output.outside)
     layout, rows = layout_of(function.name, function), []
     for part, (_, space) in zip(layout.parts, leaves("", function.function_space), strict=True):
         if space.ufl_element().is_real:
-            weights = sp.csr_array(np.ones((len(given), 1)))
+            weights = sp.csr_array(np.ones((count, 1)))
         else:
             weights = evaluation(block_space(space), cells, reference)
         rows.append(part.blocked(weights) @ sp.eye_array(layout.size).tocsr()[part.dofs.ravel()])
-    owners = np.concatenate([np.arange(len(given)).repeat(r.shape[0] // len(given)) for r in rows])
-    return _RealMap(sp.vstack(rows, format="csr")[np.argsort(owners, kind="stable")])
+    owners = np.concatenate([np.arange(count).repeat(r.shape[0] // count) for r in rows])
+    order = np.argsort(owners, kind="stable")
+    present = found[owners[order]]
+    matrix = sp.diags_array(1.0 * present) @ sp.vstack(rows, format="csr")[order]
+    matrix.eliminate_zeros()  # Or NaN would pass through the transpose.
+    return SensorMap(matrix, Table(~present), output)
 
 
 def locate(domain: mesh.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cell of each point, and its reference coordinates there.
 
-    DOLFINx's own test for a collision has an absolute tolerance, so only its boxes serve.
+    DOLFINx's own test for a collision has an absolute tolerance, so it does not serve.
     """
-    nodes = mesh_nodes(domain)
-    slack = SLACK * np.ptp(nodes.points, axis=0).max()
-    # A curved cell can reach beyond its nodes.
-    bulge = np.ptp(nodes.points[nodes.cells], axis=1).max() / 4 if nodes.degree > 1 else 0
-    tree = geometry.bb_tree(domain, nodes.tdim, padding=slack + bulge)
-    padded = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
-    near = geometry.compute_collisions_points(tree, padded)
-    cells, places = [], []
-    for index, point in enumerate(points):
-        found = []
-        for cell in near.links(index):
-            with suppress(RuntimeError):  # Far outside a distorted cell, its map has no inverse.
-                found.append((*_pull_back(domain, nodes, cell, point), cell))
-        if not (found := [candidate for candidate in found if candidate[0] <= slack]):
-            raise InputError(f"The point {point} is outside the mesh. Move it inside.")
-        _, place, cell = min(found, key=lambda candidate: candidate[0])
-        cells.append(cell)
-        places.append(place)
-    return np.array(cells), np.concatenate(places)
-
-
-def _pull_back(
-    domain: mesh.Mesh, nodes: Nodes, cell: int, point: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """About how far a point is from a cell, and its reference coordinates."""
-    corners = nodes.points[nodes.cells[cell]] - point
-    size = np.ptp(corners, axis=0).max()
-    cmap, origin = domain.geometry.cmaps[0], np.zeros((1, len(point)))
-    place = cmap.pull_back(origin, corners / size)
-    inside = place.clip(0, 1)
-    if nodes.is_simplex:
-        inside /= max(1, inside.sum())
-    return float(np.linalg.norm(cmap.push_forward(inside, corners))), place
+    cells, reference, found = find(mesh_nodes(domain), points)
+    if not found.all():
+        raise InputError(f"The point {points[~found][0]} is outside the mesh. Move it inside.")
+    return cells, reference
