@@ -21,6 +21,7 @@ Name = Literal[
     "cycle",
     "overhead",
     "prediction",
+    "outputs",
     "trust",
     "width",
     "calls",
