@@ -29,6 +29,8 @@ _EXPORTS = {
     "inputs.given": ["Complex", "Empirical", "Sampled"],
     "inputs.uniform": ["LogUniform", "PerGroup", "Uniform"],
     "forms.conditions": ["periodic", "slip"],
+    "forms.dirichlet": ["dirichletbc"],
+    "forms.reactions": ["reaction"],
     "forms.sources": ["point_source"],
     "forms.sensors": ["sensors"],
     "core.maps": ["LinearMap"],

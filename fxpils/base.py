@@ -141,6 +141,21 @@ class BaseProblem(ABC):
         residual = self.discrete.residual(*self.checked(solution, inputs))
         return batches.to_complex(residual, self.signature.unknowns)
 
+    def reactions(self, solution: Given, inputs: Given) -> Fields:
+        """The forces or fluxes with which the conditions hold each dof, differentiably.
+
+        That is the residual in the Dirichlet rows, after their values are imposed, and zero in
+        those that no condition touches. ``fx.reaction`` makes its sum an output.
+        """
+        solution, inputs = self.checked(solution, inputs)
+        signature, inputs = self.signature, self.signature.placed(inputs)
+        fields = inputs | signature.impose(solution, inputs)
+        reactions = {
+            name: signature.constraints[name].reactions(form(fields))
+            for name, form in self.discrete.forms.items()
+        }
+        return batches.to_complex(reactions, signature.unknowns)
+
     def evaluate(self, solution: Given, inputs: Given) -> Fields:
         """The ``outputs`` of any solution, differentiably."""
         outputs = self.signature.evaluate(*self.checked(solution, inputs))

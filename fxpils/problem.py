@@ -30,6 +30,7 @@ from fxpils.forms.fixed import Frozen, other_coefficients, physics_of
 from fxpils.forms.measures import EntityMaps
 from fxpils.forms.motion import find_displacement, moved_integrals
 from fxpils.forms.outputs import compile_outputs
+from fxpils.forms.reactions import Equations
 from fxpils.forms.screening import Screen
 from fxpils.forms.spaces import mesh_nodes
 from fxpils.forms.walls import check_relations, dirichlet_marks
@@ -54,10 +55,11 @@ class Problem(BaseProblem):
     Args:
         F: The residual form, or a list of them for a block system.
         u: The unknown, or a list of them. Its present values start Newton's method.
-        bcs: Dirichlet conditions, whose values may be inputs, and periodic or slip ones.
+        bcs: Dirichlet conditions, whose values may follow inputs, and periodic or slip ones.
         inputs: What varies: by name, a distribution for each Function or Constant.
         outputs: Quantities that the operator returns beside the unknowns, by name: a functional
-            or a list of them, an expression, one with the space to put it in, or ``fx.sensors``.
+            or a list of them, an expression, one with the space to put it in, ``fx.sensors``
+            or ``fx.reaction``.
         displacement: A vector expression of the inputs that moves the mesh.
         feedback: For a time step, the unknown that becomes each input of the next step.
         horizon: The number of time steps that training and testing roll out.
@@ -98,8 +100,11 @@ class Problem(BaseProblem):
         domain = arguments.whole_mesh(given)
         boundary = Boundary(bcs, unknowns, targets)
         constraints = boundary.constraints()
+        data = [summed(expression, domain) for expression in boundary.expressions]
 
-        self._real = real = Realification(given, unknowns, inputs or {}, feedback, constraints)
+        self._real = real = Realification(
+            [*given, *data], unknowns, inputs or {}, feedback, constraints
+        )
         self.unknowns, self.inputs, varying = unknowns, targets, real.twins
         unknowns, targets = ({name: varying[name] for name in x} for x in (unknowns, targets))
         blocks = dict(zip(unknowns, real.forms(given), strict=True))
@@ -113,10 +118,9 @@ class Problem(BaseProblem):
         }
 
         self._scope = scope = Scope(domain, real, entity_maps)
-        moving = []
         if displacement is not None:
             displacement = as_expression(displacement, "The displacement")
-            moving.append(arguments.pinned(summed(displacement, domain)))
+            data.append(summed(displacement, domain))
         marks = dirichlet_marks(geometry, layouts, constraints, samplers)
         scope.displacement = find_displacement(
             displacement, given, scope, geometry, samplers, marks
@@ -124,14 +128,17 @@ class Problem(BaseProblem):
         if scope.displacement:
             check_relations(bcs, scope.displacement, samplers)
         motion = scope.displacement.motion if scope.displacement else None
+        constraints = {name: boundary.completed(name, c, scope) for name, c in constraints.items()}
         forms = {
             name: discretize(form, scope.varying, entity_maps) for name, form in blocks.items()
         }
-        compiled, reported = compile_outputs(outputs, scope, samplers)
+        solved = {name: layouts[name] for name in unknowns}
+        equations = Equations(solved, forms, constraints)
+        compiled, reported = compile_outputs(outputs, scope, samplers, equations)
         readers = [*forms.values(), *filter(None, [motion])]
         support = {name: arguments.input_support(name, readers, constraints) for name in targets}
-        solved = {name: layouts[name] for name in unknowns}
-        described = [*blocks.values(), *(real.functional(form)[0] for form in moving)]
+        described = [*blocks.values()]
+        described += [part for form in data for part in real.functional(arguments.pinned(form))]
         self.signature = Signature(
             geometry,
             {name: layouts[name].reading(support[name]) for name in targets},
@@ -146,7 +153,7 @@ class Problem(BaseProblem):
         )
         self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
 
-        coefficients = other_coefficients([*given, *moving, *reported], real.originals)
+        coefficients = other_coefficients([*given, *data, *reported], real.originals)
         self.held_fixed = [*coefficients, *boundary.held_fixed()]
         self._frozen = Frozen(
             coefficients | boundary.fixed_values() | {"The mesh": domain.geometry.x}

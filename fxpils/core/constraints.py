@@ -8,7 +8,8 @@ import scipy.sparse as sp
 from torch import Tensor
 
 from fxpils.core.maps import LinearMap, SparseMap, Table, TwoWayMap, as_columns
-from fxpils.core.spaces import Fields
+from fxpils.core.residual import BatchedForm
+from fxpils.core.spaces import Fields, union
 
 
 @dataclass(eq=False)
@@ -37,6 +38,8 @@ class Constraint:
         sources: For each input that is Dirichlet data, the map from it to the unknown's dofs.
         gauge: The null space, if there is one.
         links: The map to those ``fixed`` dofs that follow others, as periodic and slip ones do.
+        expression: The Dirichlet values that are other functions of the inputs, or of the mesh's
+            displacement; zero on all other dofs.
     """
 
     fixed: np.ndarray
@@ -44,6 +47,15 @@ class Constraint:
     sources: dict[str, SparseMap]
     gauge: Gauge | None = None
     links: SparseMap | None = None
+    expression: BatchedForm | None = None
+
+    @cached_property
+    def supports(self) -> dict[str, np.ndarray]:
+        """For each field that g depends on, the dofs that it reads."""
+        read = self.expression.supports if self.expression else {}
+        for name, source in self.sources.items():
+            read[name] = union([source.matrix.indices, read.get(name, source.matrix.indices)])
+        return read
 
     @cached_property
     def free(self) -> np.ndarray:
@@ -74,6 +86,10 @@ class Constraint:
             residual = residual + self.links(residual, transpose=True)
         return residual.index_fill(1, self._given[0].like(residual), 0)
 
+    def reactions(self, residual: Tensor) -> Tensor:
+        """r - Cᵀr: the forces with which the constraint holds the unknown."""
+        return residual - self.restrict(residual)
+
     def impose(self, values: Tensor, inputs: Fields) -> Tensor:
         """Cû + g."""
         if not len(self.fixed):
@@ -84,6 +100,8 @@ class Constraint:
         )
         for name, source in self.sources.items():
             values = values + source(inputs[name])
+        if self.expression:
+            values = values + self.expression(inputs)
         return values + self.links(values) if self.links else values
 
 

@@ -49,6 +49,12 @@ def excerpt(signature: Signature, names: Collection[str]) -> Excerpt | None:
     for name, layout in signature.inputs.items():
         subsets[name] = subset(layout, union([signature.support[name], _read(forms, name)]))
 
+    data = {
+        name: on_rows(c.expression, subsets[name].dofs)
+        for name, c in signature.constraints.items()
+        if c.expression
+    }
+    forms += data.values()
     masks, motion = {name: kept.dofs for name, kept in subsets.items()}, None
     if signature.motion and any(DISPLACEMENT in form.supports for form in forms):
         moved = mask_of(np.append(_read(forms, DISPLACEMENT), 0), signature.mesh.points.size)
@@ -59,7 +65,7 @@ def excerpt(signature: Signature, names: Collection[str]) -> Excerpt | None:
         {name: subsets[name].layout for name in signature.inputs},
         {name: subsets[name].layout for name in signature.unknowns},
         {name: renumbered(dofs, masks[name]) for name, dofs in signature.support.items()},
-        {name: _on_dofs(c, masks[name], masks) for name, c in signature.constraints.items()},
+        {n: _on_dofs(c, masks[n], masks, data.get(n)) for n, c in signature.constraints.items()},
         features={},
         feedback=signature.feedback,
         outputs={name: replace(o, form=on_columns(o.form, masks)) for name, o in outputs.items()},
@@ -72,13 +78,16 @@ def _read(forms: list[BatchedForm], name: str) -> np.ndarray:
     return union(form.support(name) for form in forms)
 
 
-def _on_dofs(constraint: Constraint, dofs: np.ndarray, inputs: Masks) -> Constraint:
-    """It has no gauge, which would need the whole field."""
+def _on_dofs(
+    constraint: Constraint, dofs: np.ndarray, inputs: Masks, expression: BatchedForm | None
+) -> Constraint:
+    """It has no gauge, which would need the whole field. ``expression`` has those rows already."""
     return Constraint(
         np.flatnonzero(~constraint.free[dofs]),
         Table(constraint.values.values[dofs]),
         {name: submatrix(m, dofs, inputs[name]) for name, m in constraint.sources.items()},
         links=constraint.links and submatrix(constraint.links, dofs, dofs),
+        expression=expression and on_columns(expression, inputs),
     )
 
 

@@ -58,6 +58,26 @@ def on_columns(form: BatchedForm, columns: Masks) -> BatchedForm:
     return BatchedForm(form.vector, [_term_on_columns(term, columns) for term in form.terms])
 
 
+def combined(weights: sp.csr_array, form: BatchedForm) -> BatchedForm:
+    """A few weighted sums of the form's rows, at the cost of those rows alone."""
+    rows = mask_of(weights.nonzero()[1], weights.shape[1])
+    return _multiplied(sp.csr_array(weights[:, rows]), on_rows(form, rows))
+
+
+def _multiplied(matrix: sp.csr_array, form: BatchedForm) -> BatchedForm:
+    def product(matrix: sp.csr_array, term: Term) -> Term:
+        match term:
+            case MatrixTerm():
+                return MatrixTerm(term.name, SparseMap(matrix @ term.map.matrix))
+            case ScaledTerm():
+                return ScaledTerm(term.factor, _multiplied(matrix, term.form))
+            case AdaptedTerm(picking=SparseMap() as picking) if not term.padding:
+                return product(matrix @ picking.matrix, term.term)
+        return MappedTerm(SparseMap(matrix), BatchedForm(Table(np.zeros(matrix.shape[1])), [term]))
+
+    return BatchedForm(Table(matrix @ form.vector.values), [product(matrix, t) for t in form.terms])
+
+
 def mask_of(dofs: np.ndarray, size: int) -> np.ndarray:
     return np.bincount(dofs, minlength=size) > 0
 

@@ -183,13 +183,18 @@ class Signature:
             layouts = self.inputs | self.unknowns
             pairs = ({n: layouts[n].to_real(x) for n, x in f.items()} for f in (solution, inputs))
             return batches.to_complex(self.impose(*pairs), self.unknowns)
+        inputs = self._for_constraints(inputs)
         return {name: c.impose(solution[name], inputs) for name, c in self.constraints.items()}
+
+    def _for_constraints(self, inputs: Fields) -> Fields:
+        follows = any(DISPLACEMENT in c.supports for c in self.constraints.values())
+        return self.placed(inputs) if follows else inputs
 
     def baseline(self, name: str, inputs: Fields) -> Tensor:
         """For each component of an unknown, the constant nearest zero in its Dirichlet range."""
         constraint, like = self.constraints[name], next(iter(inputs.values()))
         level = like.new_zeros(len(like), self.unknowns[name].size)
-        imposed = constraint.impose(level, inputs)
+        imposed = constraint.impose(level, self._for_constraints(inputs))
         for part in self.unknowns[name].parts:
             for dofs in part.dofs.T if part.nodes else ():
                 if (given := imposed[:, dofs[constraint.prescribed[dofs]]]).numel():

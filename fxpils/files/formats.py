@@ -75,7 +75,7 @@ FIELDS = (
         "nodes volumes to_values to_dofs polynomials to_polynomials derivative seminorm mapping",
     ),
     Record("nodes", Nodes, "points cells reference cell_type degree submesh periodic"),
-    Record("dirichlet", Constraint, "fixed values sources gauge links"),
+    Record("dirichlet", Constraint, "fixed values sources gauge links expression"),
     Record("null space", Gauge, "modes means"),
     Record("matrix", SparseMap, "matrix"),
     Record("constant", Table, "values"),

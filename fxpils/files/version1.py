@@ -46,7 +46,7 @@ KINDS = {
 ADDED: dict[str, dict[str, Any]] = {
     "part": {"shape": None, "element": None, "is_complex": False},
     "nodes": {"submesh": None, "periodic": ()},
-    "dirichlet": {"links": None},
+    "dirichlet": {"links": None, "expression": None},
     "fields": {"physics": None, "outputs": {}, "motion": None, "moved_integrals": None},
     "measure": {"energy": None},
 }

@@ -166,7 +166,7 @@ def input_support(
 ) -> np.ndarray:
     """The dofs of an input that the forms or the Dirichlet conditions read."""
     read = [form.support(name) for form in forms]
-    read += [c.sources[name].matrix.indices for c in constraints.values() if name in c.sources]
+    read += [c.supports[name] for c in constraints.values() if name in c.supports]
     support = union(read)
     if not support.size:
         raise InputError(
@@ -246,6 +246,8 @@ def _scalar_type(forms: list[ufl.Form], bcs: list[Any]) -> np.dtype:
     """That of the build, unless something is complex."""
     dtypes = [c.dtype for form in forms for c in (*form.coefficients(), *form.constants())]
     dtypes += _dirichlet_types(bcs).values()
-    if any(extract_type(form, ufl.classes.ComplexValue) for form in forms):
+    values = [bc.expression for bc in bcs if hasattr(bc, "expression")]
+    dtypes += [c.dtype for x in values for c in extract_type(x, (fem.Function, fem.Constant))]
+    if any(extract_type(x, ufl.classes.ComplexValue) for x in (*forms, *values)):
         dtypes.append(np.complex128)
     return np.result_type(default_scalar_type, *dtypes)

@@ -1,22 +1,39 @@
 """Dirichlet, periodic and slip conditions as plain constraints."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 from dolfinx import fem
+from ufl.algorithms import extract_type
 
 from fxpils.core.constraints import Constraint
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.spaces import union
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient, values_of
+from fxpils.forms.compiler import Scope
 from fxpils.forms.conditions import Relation, eliminate, joined
+from fxpils.forms.dirichlet import ExpressionBC, with_expressions
 from fxpils.forms.fixed import describe
 from fxpils.forms.spaces import leaves
 
-Condition: TypeAlias = fem.DirichletBC | Relation
+Condition: TypeAlias = fem.DirichletBC | ExpressionBC | Relation
+
+
+def dofs_of(bc: Condition) -> np.ndarray:
+    """Those of the whole unknown that it involves."""
+    if isinstance(bc, Relation):
+        return np.array([dof for equation in bc.equations for dof in equation], int)
+    return bc.dofs if isinstance(bc, ExpressionBC) else bc.dof_indices()[0]
+
+
+def owners_of(space: Any, unknowns: dict[str, fem.Function]) -> list[str]:
+    """The unknowns on a space, or on one that it is a sub-space of."""
+    space = getattr(space, "_cpp_object", space)
+    return [name for name, u in unknowns.items() if u.function_space._cpp_object.contains(space)]
 
 
 class Boundary:
@@ -29,30 +46,30 @@ class Boundary:
         inputs: dict[str, Coefficient],
     ) -> None:
         self._unknowns, self._inputs = unknowns, inputs
-        self._bcs: dict[str, list[fem.DirichletBC]] = {name: [] for name in unknowns}
+        self._bcs: dict[str, list[fem.DirichletBC | ExpressionBC]] = {n: [] for n in unknowns}
         self._relations: dict[str, list[Relation]] = {name: [] for name in unknowns}
         for index, bc in enumerate(bcs):
             if not isinstance(bc, Condition):
                 raise InputError(
-                    f"bcs[{index}] is a {type(bc).__name__}; use fem.dirichletbc, fx.periodic or "
-                    "fx.slip."
+                    f"bcs[{index}] is a {type(bc).__name__}; use fem.dirichletbc, fx.dirichletbc, "
+                    "fx.periodic or fx.slip."
                 )
-            if not (is_relation := isinstance(bc, Relation)) and not len(bc.dof_indices()[0]):
+            if not len(dofs_of(bc)):
                 raise InputError(
                     f"bcs[{index}] constrains no dofs. Check the group or the marker function "
                     "that locates them."
                 )
-            space = bc.function_space._cpp_object if is_relation else bc.function_space
-            owners = [
-                n for n, u in unknowns.items() if u.function_space._cpp_object.contains(space)
-            ]
-            if not owners:
+            if not (owners := owners_of(bc.function_space, unknowns)):
                 raise InputError(
                     f"bcs[{index}] is not on the function space of any unknown. Make it with the "
                     "unknown's own space, or its V.sub(i)."
                 )
             for name in owners:
-                (self._relations if is_relation else self._bcs)[name].append(bc)
+                if isinstance(bc, Relation):
+                    self._relations[name].append(bc)
+                else:
+                    self._bcs[name].append(bc)
+        self.expressions = [bc.expression for bc in bcs if isinstance(bc, ExpressionBC)]
         data = [target._cpp_object for target in inputs.values()]
         self._fixed = {
             index: bc
@@ -90,6 +107,7 @@ class Boundary:
         return labels
 
     def constraints(self) -> dict[str, Constraint]:
+        """Those of the user's own Functions, with placeholders for the values of expressions."""
         saved = {name: values_of(target).copy() for name, target in self._inputs.items()}
         try:
             for target in self._inputs.values():
@@ -99,8 +117,17 @@ class Boundary:
             for name, target in self._inputs.items():
                 values_of(target)[:] = saved[name]
 
+    def completed(self, unknown: str, constraint: Constraint, scope: Scope) -> Constraint:
+        """One of those in real numbers, with the expressions in their places."""
+        bcs, own = self._bcs[unknown], []
+        for index, bc in enumerate(bcs):
+            if isinstance(bc, ExpressionBC):
+                dofs = np.setdiff1d(bc.dofs, union(map(dofs_of, bcs[index + 1 :])))
+                own += [replace(bc, dofs=dofs)] if len(dofs) else []
+        return with_expressions(constraint, own, [*self._unknowns], scope)
+
     def _constraint(self, unknown: str) -> Constraint:
-        dofs = [bc.dof_indices()[0] for bc in self._bcs[unknown]]
+        dofs = [dofs_of(bc) for bc in self._bcs[unknown]]
         values = self._set(unknown)
         if not np.isfinite(values).all():
             raise InputError(f"The Dirichlet values of '{unknown}' are not finite. Correct them.")
@@ -122,8 +149,13 @@ class Boundary:
 
     def _set(self, unknown: str) -> np.ndarray:
         values = np.zeros_like(self._unknowns[unknown].x.array)
-        for bc in self._bcs[unknown]:
-            bc.set(values)
+        for level, bc in enumerate(self._bcs[unknown]):
+            if isinstance(bc, ExpressionBC):
+                # A design's nodes slide where data is level, but must not drag a Function.
+                is_nodal = bool(extract_type(bc.expression, fem.Function))
+                values[bc.dofs] = np.pi + level + is_nodal * bc.dofs
+            else:
+                bc.set(values)
         return values
 
 

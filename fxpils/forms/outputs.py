@@ -28,16 +28,24 @@ from fxpils.forms.expressions import (
     side_by_side,
     summed,
 )
+from fxpils.forms.reactions import Equations, Reaction, compile_reaction
 from fxpils.forms.readings import compile_sensors
 from fxpils.forms.sensors import SensorMap, Sensors
 
 
 def compile_outputs(
-    outputs: Mapping[str, Any] | None, scope: Scope, samplers: dict[str, Sampler]
+    outputs: Mapping[str, Any] | None,
+    scope: Scope,
+    samplers: dict[str, Sampler],
+    equations: Equations,
 ) -> tuple[dict[str, Output], list[ufl.Form]]:
     """Each output, and forms that hold all the Functions and Constants that they read."""
     compiled, forms = {}, []
     for name, given in _named(outputs, scope.real.originals).items():
+        if isinstance(given, Reaction):
+            compiled[name] = compile_reaction(name, given, equations, scope)
+            forms.append(given.factor * ufl.dx(scope.domain))
+            continue
         listed = list(given) if isinstance(given, list | tuple) else [given]
         if listed and all(isinstance(item, ufl.BaseForm | fem.Form) for item in listed):
             compiled[name] = _functionals(name, listed, scope)

@@ -10,11 +10,12 @@ import scipy.sparse as sp
 
 from fxpils.core.protocols import Assembly, Sample
 from fxpils.core.signature import Signature
-from fxpils.core.system import System, magnitudes
-from fxpils.errors import InputError, SolveError
+from fxpils.core.system import System
+from fxpils.errors import SolveError
+from fxpils.solvers.balance import check_balance
 from fxpils.solvers.factorisation import Factorisation, Inverse, can_factorise
 from fxpils.solvers.krylov import Krylov
-from fxpils.solvers.nullspace import EXTREME, entry_rounding, remoteness
+from fxpils.solvers.nullspace import EXTREME, remoteness
 from fxpils.solvers.preconditioners import multipliers
 from fxpils.solvers.stability import descend, instability
 
@@ -27,8 +28,6 @@ PROGRESS = 0.99
 SLOWEST_CONTRACTION = 0.4  # Past this, a new Jacobian costs less than more steps with the old.
 LOAD_STEP_ITERATIONS = 12
 SMALLEST_LOAD_STEP = 1e-3
-# Interpolated boundary data misses a conservation law by a discretisation error. More is a mistake.
-LARGEST_IMBALANCE = 1e-3
 
 Load = np.ndarray | float
 
@@ -139,7 +138,7 @@ class Newton:
                 state, system = self._settle(imposed)
             except SolveError:
                 return unstable
-        self._check_balance(system, state)
+        check_balance(self.assembler, self.signature, system, state)
         return self._without_noise(state)
 
     def _energy_rows(self, system: System) -> np.ndarray | None:
@@ -364,19 +363,3 @@ class Newton:
                     raise SolveError("Newton's method found no step that reduces the residual")
         self._rounding = yardstick.rounding
         return state, residual, True
-
-    def _check_balance(self, system: System, state: np.ndarray) -> None:
-        if not system.gauge:
-            return
-        # Compare each mode's net residual with the terms that should have cancelled in it.
-        residual = self.signature.restrict(self.assembler.residual(state))
-        interior = system.jacobian @ state
-        modes = system.gauge.modes.matrix.T
-        noise = entry_rounding(self.signature.mesh) * (magnitudes(system.jacobian) @ np.abs(state))
-        allowed = LARGEST_IMBALANCE * np.abs(residual - interior) + noise
-        if (np.abs(modes @ residual) > modes @ allowed).any():
-            raise InputError(
-                "The problem has no solution: a constant is undetermined (enclosed flow or pure "
-                "Neumann conditions), but the sources and boundary fluxes do not sum to zero. "
-                "Remove their mean, or add a Dirichlet condition or an outlet."
-            )
