@@ -11,6 +11,7 @@ from operators import square, untrained
 from torch.testing import assert_close
 
 import fxpils as fx
+from fxpils.core.measure import Measure
 
 TRIANGLE = basix.CellType.triangle
 VECTORS = {
@@ -239,3 +240,15 @@ def test_every_call_takes_them():
     ]
     for call in calls:
         assert_close(call(solution, given), call({"u": x[0]}, {"g": 0.2 + x[0] * x[1] / 2}))
+
+
+def test_results_from_a_new_mesh_of_the_design_are_written_and_measured(tmp_path):
+    problem, inputs = holding(square(3), VECTORS["P1"], bend), {"g": 0, "a": 0.9}
+    results = {"u": interpolant(bent(square(5), 0.9), VECTORS["P1"], linear)}
+    point = np.array([[0.6, 0.7]])
+    assert np.allclose(
+        Measure(problem.signature, "u", point, "error", False)(results, inputs), linear(point.T).T
+    )
+    fx.write_fields(tmp_path / "u.npz", problem, results, inputs)
+    expected = interpolant(bent(square(3), 0.9), VECTORS["P1"], linear).x.array
+    assert np.allclose(np.load(tmp_path / "u.npz")["u"].ravel(), expected)

@@ -105,7 +105,7 @@ def _take(arrays: Arrays, name: str, layout: Layout) -> np.ndarray:
 
 
 def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
-    """One part, sorted by its coordinates if it has any. ``as_fields`` refuses a wrong shape."""
+    """One part, sorted by its coordinates if it has any. ``as_inputs`` refuses a wrong shape."""
     values = arrays.pop(part.name)
     if is_uniform(part):
         return values

@@ -14,7 +14,7 @@ import torch
 from fxpils import memory
 from fxpils.cli import arrays, tables
 from fxpils.core import batches
-from fxpils.core.matching import as_fields
+from fxpils.core.matching import as_inputs
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
@@ -190,7 +190,7 @@ def _from_arrays(job: Job, target: Path) -> Samples:
     signature = job.operator.signature
     inputs, unplaced = arrays.read_inputs(job.source, signature)
     per_step = {} if job.steps is None else arrays.by_step(inputs, signature, job.steps)
-    first = as_fields(inputs | {n: v[0] for n, v in per_step.items()}, signature.inputs)
+    first = as_inputs(inputs | {n: v[0] for n, v in per_step.items()}, signature)
     if not (count := batches.batch_size(first)):
         raise InputError(f"'{job.source}' holds no samples. Give each input at least one row.")
     _require_memory(job, count, target)

@@ -29,16 +29,7 @@ Given = Mapping[str, Any]
 
 def as_inputs(given: Given, signature: "Signature", wide: bool = False) -> Fields:
     """Finite ``(batch, dofs)`` tensors of one batch size and dtype: float64 if ``wide``."""
-    return _joined(_inputs(given, signature)[0], given, wide)
-
-
-def as_fields(given: Given, layouts: dict[str, Layout], wide: bool = False) -> Fields:
-    """The same for fields on a mesh at rest."""
-    batches.check_names(given, layouts, "input")
-    return _joined(_converted(given, layouts, "input", Shapes()), given, wide)
-
-
-def _joined(fields: Fields, given: Given, wide: bool) -> Fields:
+    fields = _inputs(given, signature)[0]
     fields = batches.convert(fields, torch.float64) if wide else fields
     # As in torch, a plain number does not widen the tensors that it comes with.
     arrays = [fields[n] for n, value in given.items() if isinstance(value, Tensor | np.ndarray)]
@@ -56,6 +47,13 @@ def as_pair(solution: Given, inputs: Given, signature: "Signature") -> tuple[Fie
     fields, shapes = _inputs(inputs, signature)
     fields = batches.aligned(_converted(solution, signature.unknowns, "unknown", shapes) | fields)
     return {n: fields[n] for n in signature.unknowns}, {n: fields[n] for n in signature.inputs}
+
+
+def shapes_of(inputs: Given | None, signature: "Signature") -> Shapes:
+    """Those that results are read on. Without inputs, the mesh is at rest."""
+    if inputs is None or not (motion := signature.motion):
+        return Shapes(signature.mesh)
+    return Shapes(signature.mesh, lambda: motion(as_inputs(inputs, signature, wide=True)))
 
 
 def _inputs(given: Given, signature: "Signature") -> tuple[Fields, Shapes]:
@@ -80,7 +78,7 @@ def _converted(given: Given, layouts: dict[str, Layout], role: str, shapes: Shap
     return batches.checked(fields, layouts, role)
 
 
-def is_field(value: Any, layout: Layout) -> bool:
+def _is_field(value: Any, layout: Layout) -> bool:
     """Whether it is a batch as the library holds it, with complex numbers as real pairs."""
     return (
         isinstance(value, Tensor) and value.shape[1:] == (layout.size,) and not value.is_complex()
@@ -88,7 +86,7 @@ def is_field(value: Any, layout: Layout) -> bool:
 
 
 def as_field(value: Any, layout: Layout, name: str, shapes: Shapes | None = None) -> Tensor:
-    if is_field(value, layout):
+    if _is_field(value, layout):
         return batches.as_tensor(value, name)  # A training step has no time for more.
     values = _as_dofs(value, layout.real, name, layout.is_complex, shapes or Shapes())
     if layout.is_complex:

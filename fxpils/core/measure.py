@@ -11,7 +11,7 @@ from torch import Tensor
 from fxpils.core import batches
 from fxpils.core.location import Lagrange, Locator, Places, locator_for
 from fxpils.core.maps import SparseMap
-from fxpils.core.matching import Given, as_field, as_inputs
+from fxpils.core.matching import Given, as_field, as_inputs, shapes_of
 from fxpils.core.outputs import DISPLACEMENT
 from fxpils.core.sensors import Outside, at_rest, checked_points, require_inside, sampled
 from fxpils.core.shapes import mapping_of
@@ -55,8 +55,8 @@ class Measure:
         """``(batch, points × components)``, differentiably. A moving mesh needs the ``inputs``."""
         if not isinstance(results, Mapping) or self._name not in results:
             raise InputError(f"Pass the results as a dictionary that holds '{self._name}'.")
-        layouts = {self._name: self._layout}
-        fields = {self._name: as_field(results[self._name], self._layout, self._name)}
+        layouts, shapes = {self._name: self._layout}, shapes_of(inputs, self._signature)
+        fields = {self._name: as_field(results[self._name], self._layout, self._name, shapes)}
         fields = batches.checked(fields, layouts, "result")
         if not self._motion:
             cells, places = self._at_rest

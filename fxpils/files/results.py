@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.maps import SparseMap
-from fxpils.core.matching import Given, as_field, as_fields
+from fxpils.core.matching import Given, as_field, as_inputs, shapes_of
+from fxpils.core.shapes import Shapes
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Layout, Part
 from fxpils.errors import InputError
@@ -44,7 +45,7 @@ def points(source: Fielded, name: str | None = None, inputs: Given | None = None
         raise InputError(f"There are no values of '{name}' at nodes. Name one of {list(spaces)}.")
     nodes = signature.mesh if name is None else spaces[name]
     rest = torch.tensor(nodes.points)[None]
-    fields = {} if inputs is None else as_fields(inputs, signature.inputs, wide=True)
+    fields = {} if inputs is None else as_inputs(inputs, signature, wide=True)
     if not (fields and signature.motion):
         return rest.expand(batches.batch_size(fields) if fields else 1, -1, -1)
     shifts = signature.motion(fields).unflatten(1, signature.mesh.points.shape).mT
@@ -111,13 +112,14 @@ class Results:
         if not isinstance(results, Mapping) or not results or results.keys() - known.keys():
             raise InputError(f"Pass the results as a dictionary of some of {list(known)}.")
         layouts = {name: known[name] for name in results}
-        fields = {name: _by_step(results[name], layouts[name], name) for name in layouts}
+        meshes = shapes_of(inputs, signature)
+        fields = {name: _by_step(results[name], layouts[name], name, meshes) for name in layouts}
         shapes = {name: tuple(values.shape[:2]) for name, values in fields.items()}
         count, steps = next(iter(shapes.values()))
         if any(len(values) != steps for values in per_step.values()):
             raise InputError(f"The results have {steps} step(s). Give per_step as many values.")
         given = [
-            as_fields({**inputs, **{n: v[step] for n, v in per_step.items()}}, signature.inputs)
+            as_inputs({**inputs, **{n: v[step] for n, v in per_step.items()}}, signature)
             for step in range(steps if per_step else 1)
         ]
         if len({*shapes.values()}) > 1 or batches.batch_size(given[0]) not in (1, count):
@@ -254,8 +256,8 @@ def column_names(part: Part) -> list[str]:
     return [prefix + name for name in names for prefix in prefixes]
 
 
-def _by_step(value: Any, layout: Layout, name: str) -> Tensor:
+def _by_step(value: Any, layout: Layout, name: str, shapes: Shapes) -> Tensor:
     steps = value.shape[1] if getattr(value, "ndim", 0) == 3 else None
-    field = as_field(value.reshape(-1, value.shape[2]) if steps else value, layout, name)
+    field = as_field(value.reshape(-1, value.shape[2]) if steps else value, layout, name, shapes)
     field = batches.checked({name: field}, {name: layout}, "result")[name]
     return field.detach().cpu().unflatten(0, (-1, steps or 1))
