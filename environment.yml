@@ -14,6 +14,7 @@ dependencies:
   - scipy>=1.15
   - h5py=*=mpi_mpich*
   - matplotlib-base>=3.8.4
+  - meshio>=5.3.5
   - rich>=13
   - tyro>=1
   - psutil>=5.9.4
@@ -22,7 +23,6 @@ dependencies:
   - pytest
   - pytest-xdist
   - hypothesis
-  - meshio
   - mypy
   - ruff
   - pip

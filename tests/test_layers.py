@@ -19,7 +19,7 @@ LAYERS = {
     "memory": "psutil",
     "ranks": "mpi4py",
     "core": "dolfinx",
-    "meshes": "ranks core h5py " + " ".join(SOLVERS),
+    "meshes": "ranks core h5py meshio " + " ".join(SOLVERS),
     "inputs": "core dolfinx",
     "solvers": "core inputs petsc4py",
     "forms": "core meshes inputs solvers " + " ".join(SOLVERS),

@@ -94,7 +94,7 @@ def test_unusable_groups_are_refused_on_use(name, dim, group, message):
         ("absent.msh", {}, "Cannot open .*absent.msh"),
         ("absent.geo", {"size": float("nan")}, "positive number"),
         ("absent.geo", {"order": 0}, "whole number"),
-        ("mesh.stl", {}, "only .msh, .geo and .xdmf"),
+        ("mesh.dwg", {}, "names no format that is read"),
     ],
 )
 def test_refusals(name, options, message):

@@ -101,10 +101,10 @@ def inspect(
     """Summarise a mesh, an operator or a saved problem.
 
     Args:
-        file: A .msh, .geo or .xdmf file, an .h5 file that fxpils wrote, or a run's folder.
+        file: A mesh, .geo or STEP file, an .h5 file that fxpils wrote, or a run's folder.
         surface: Accept a surface in space as a mesh.
         curve: Accept a one-dimensional mesh.
-        name: Which mesh to read, of an XDMF file that holds several.
+        name: Which mesh to read, of an XDMF or MED file that holds several.
     """
     if not file.exists():
         raise InputError(f"There is no file or folder '{file}'. Check the path.")

@@ -51,7 +51,7 @@ def read_msh(path: Path) -> RawMesh:
     with TemporaryDirectory() as folder:
         copy = Path(folder, "mesh.msh")  # away from NAME.msh.opt, which gmsh would run
         copy.write_bytes(content)
-        return _run_worker("open_mesh", copy, path, legacy=header["version"] == b"2")
+        return run_worker("open_mesh", copy, path, legacy=header["version"] == b"2")
 
 
 def read_geo(
@@ -64,7 +64,7 @@ def read_geo(
     script = Script.read(path, parameters)
     options = {"size": size, "order": order, "max_dim": max_dim, "settings": script.settings()}
     with script.without(None if size is None else STRUCTURE) as file:
-        return replace(_run_worker("mesh_script", file, path, **options), script=script)
+        return replace(run_worker("mesh_script", file, path, **options), script=script)
 
 
 def read_model(model: Any) -> RawMesh:
@@ -78,7 +78,7 @@ def read_model(model: Any) -> RawMesh:
     return _as_raw_mesh(export(model))
 
 
-def _run_worker(job: str, path: Path, original: Path, **options: Any) -> RawMesh:
+def run_worker(job: str, path: Path, original: Path, **options: Any) -> RawMesh:
     worker = Path(__file__).with_name("gmsh_worker.py")
     with TemporaryDirectory() as folder:
         result = Path(folder, "mesh.npz")

@@ -1,8 +1,7 @@
-"""XDMF files, as DOLFINx and meshio write them, as raw meshes."""
+"""XDMF files, as DOLFINx, legacy FEniCS and meshio write them, as raw meshes."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,29 +11,28 @@ import h5py
 import numpy as np
 import scipy.sparse as sp
 from basix import CellType
-from dolfinx.cpp.io import perm_vtk
-from dolfinx.mesh import to_type
 
 from fxpils.errors import InputError
-from fxpils.meshes.raw import MAX_ID, Block, Group, RawMesh, find_rows, unsupported
+from fxpils.meshes.raw import Block, RawMesh, find_rows, unsupported
+from fxpils.meshes.sets import from_vtk_order, tagged, tags_among, with_tag_names
 
-# Each of XDMF's topologies: its shape, degree and number of nodes.
+# Each of XDMF's topologies: its shape and number of nodes.
 TOPOLOGIES = {
-    "polyvertex": (CellType.point, 1, 1),
-    "polyline": (CellType.interval, 1, 2),
-    "edge_3": (CellType.interval, 2, 3),
-    "triangle": (CellType.triangle, 1, 3),
-    "triangle_6": (CellType.triangle, 2, 6),
-    "quadrilateral": (CellType.quadrilateral, 1, 4),
-    "quadrilateral_8": (CellType.quadrilateral, 2, 8),
-    "quadrilateral_9": (CellType.quadrilateral, 2, 9),
-    "tetrahedron": (CellType.tetrahedron, 1, 4),
-    "tetrahedron_10": (CellType.tetrahedron, 2, 10),
-    "hexahedron": (CellType.hexahedron, 1, 8),
-    "hexahedron_27": (CellType.hexahedron, 2, 27),
-    "triangle_10": (CellType.triangle, 3, 10),
-    "quadrilateral_16": (CellType.quadrilateral, 3, 16),
-    "tetrahedron_20": (CellType.tetrahedron, 3, 20),
+    "polyvertex": (CellType.point, 1),
+    "polyline": (CellType.interval, 2),
+    "edge_3": (CellType.interval, 3),
+    "triangle": (CellType.triangle, 3),
+    "triangle_6": (CellType.triangle, 6),
+    "quadrilateral": (CellType.quadrilateral, 4),
+    "quadrilateral_8": (CellType.quadrilateral, 8),
+    "quadrilateral_9": (CellType.quadrilateral, 9),
+    "tetrahedron": (CellType.tetrahedron, 4),
+    "tetrahedron_10": (CellType.tetrahedron, 10),
+    "hexahedron": (CellType.hexahedron, 8),
+    "hexahedron_27": (CellType.hexahedron, 27),
+    "triangle_10": (CellType.triangle, 10),
+    "quadrilateral_16": (CellType.quadrilateral, 16),
+    "tetrahedron_20": (CellType.tetrahedron, 20),
 }
 # The code that precedes each element of a mixed topology. DOLFINx's cubic cells have none.
 CODES = dict(zip((1, 2, 34, 4, 36, 5, 37, 35, 6, 38, 9, 50), TOPOLOGIES, strict=False))
@@ -55,7 +53,7 @@ class Grid:
         return len(self.points) > 0
 
 
-def read_xdmf(path: Path, facets: Path | None, name: str | None) -> RawMesh:
+def read_xdmf(path: Path, tag_files: Sequence[Path], name: str | None) -> RawMesh:
     grids = _grids(path)
     meshes = [grid for grid in grids if grid.is_mesh]
     mesh = _choose(meshes, name)
@@ -65,11 +63,12 @@ def read_xdmf(path: Path, facets: Path | None, name: str | None) -> RawMesh:
             blocks += grid.blocks
         elif grid.is_mesh and _is_part(grid, mesh):
             blocks += _moved(grid.blocks, grid.points, mesh)
-    if facets:
-        blocks += _from_facet_file(facets, mesh, meshes)
+    for file in tag_files:
+        blocks += _from_facet_file(file, mesh, meshes)
     if not _within(blocks, mesh.points):
         raise InputError("its tags refer to points that the mesh lacks. Write them again.")
-    return _with_group_names(mesh.points, blocks)
+    blocks = with_tag_names(blocks, {})
+    return RawMesh(mesh.points, blocks, sorted({g for block in blocks for g in block.groups}))
 
 
 def _choose(meshes: list[Grid], name: str | None) -> Grid:
@@ -164,10 +163,13 @@ def _fit(blocks: list[Block], mesh: Grid) -> bool:
 
 def _grids(file: Path) -> list[Grid]:
     try:
-        elements = parse(file).findall("Domain/Grid[Topology]")
+        root = parse(file)
+        # A time series has the mesh in its first step.
+        steps = root.findall("Domain/Grid[@CollectionType='Temporal']/Grid[Topology]")
+        elements = root.findall("Domain/Grid[Topology]") or steps[:1]
         if not elements:
             raise ValueError("it has no grid with a topology")
-        return [_grid(element, file) for element in elements]
+        return [_grid(element, elements[0], file) for element in elements]
     except InputError:
         raise
     except (ParseError, ValueError, LookupError) as error:
@@ -176,8 +178,12 @@ def _grids(file: Path) -> list[Grid]:
         ) from error
 
 
-def _grid(element: Element, file: Path) -> Grid:
+def _grid(element: Element, first: Element, file: Path) -> Grid:
     geometry, blocks = element.find("Geometry"), list(_blocks(element, file))
+    if geometry is not None and "Reference" in geometry.attrib:  # as legacy FEniCS writes tags
+        if (geometry.text or "").strip() != "/Xdmf/Domain/Grid/Geometry":
+            raise ValueError("its points are a reference to another grid than the first")
+        geometry = first.find("Geometry")
     points = np.empty((0, 3)) if geometry is None else _points(geometry, file)
     if geometry is not None and not _within(blocks, points):
         raise ValueError("its cells refer to points that it lacks")
@@ -194,7 +200,11 @@ def _array(parent: Element, file: Path) -> np.ndarray:
         shape = [int(length) for length in item.attrib["Dimensions"].split()]
         values = np.array(text.split(), dtype=float).reshape(shape)
         kind = item.get("NumberType") or item.get("DataType", "Float")
-        return values if kind == "Float" else values.astype(np.int64)
+        if kind == "Float":
+            return values
+        if (values == 2.0**64).any():  # the largest size_t, which no float holds
+            return np.array(text.split(), dtype=np.uint64).reshape(shape)
+        return values.astype(np.int64)
     if storage != "HDF":
         raise ValueError(f"its data is stored as {storage}, not as HDF or XML")
     name, _, dataset = text.rpartition(":/")
@@ -216,42 +226,15 @@ def _points(geometry: Element, file: Path) -> np.ndarray:
 def _blocks(grid: Element, file: Path) -> Iterator[Block]:
     """The grid's elements, and again those of each tag, in a group named after the tags."""
     runs = list(_elements(grid.findall("Topology")[0], file))
-    tags = _tags(grid, file, sum(len(nodes) for _, nodes in runs))
-    start = 0
+    attributes = grid.findall("Attribute[@Center='Cell']")
+    arrays = {item.get("Name", ""): _array(item, file).ravel() for item in attributes}
+    count, start = sum(len(nodes) for _, nodes in runs), 0
+    tags = tags_among({name: values for name, values in arrays.items() if len(values) == count})
     for kind, nodes in runs:
-        shape, degree, count = TOPOLOGIES[kind]
-        if count > 1:
-            nodes = nodes[
-                :, perm_vtk(to_type(shape.name), 9 if kind.endswith("_8") else count)[:count]
-            ]
-        block = Block(shape, degree, nodes)
+        block, rows = from_vtk_order(TOPOLOGIES[kind][0], nodes), slice(start, start + len(nodes))
         yield block
-        for name, values in tags.items():
-            values = values[start + np.arange(len(nodes))]
-            order = np.argsort(values, kind="stable")
-            numbers, starts = np.unique(values[order], return_index=True)
-            for number, rows in zip(numbers, np.split(order, starts[1:]), strict=True):
-                group = Group(block.dim, int(number), name)
-                yield replace(block, nodes=block.nodes[rows], groups=(group,))
+        yield from tagged(block, {name: values[rows] for name, values in tags.items()})
         start += len(nodes)
-
-
-def _tags(grid: Element, file: Path, count: int) -> dict[str, np.ndarray]:
-    """The attributes that give each element an integer, less gmsh's bookkeeping.
-
-    Beside those, floats are data, such as a modulus. Alone they may be tags, as DOLFINx's text
-    files do not give a type.
-    """
-    integers, floats = {}, {}
-    for attribute in grid.findall("Attribute[@Center='Cell']"):
-        name, values = attribute.get("Name", ""), _array(attribute, file).ravel()
-        if len(values) != count or (name.startswith("gmsh:") and name != "gmsh:physical"):
-            continue
-        if values.dtype.kind in "iu":
-            integers[name] = values
-        elif values.dtype.kind == "f" and (values == values.clip(-MAX_ID, MAX_ID).round()).all():
-            floats[name] = values
-    return integers or floats
 
 
 def _elements(topology: Element, file: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -262,7 +245,7 @@ def _elements(topology: Element, file: Path) -> Iterator[tuple[str, np.ndarray]]
         if name.lower() not in TOPOLOGIES:
             raise unsupported(repr(name))
         if data.size:
-            count = TOPOLOGIES[name.lower()][2]
+            count = TOPOLOGIES[name.lower()][1]
             if data.ndim == 2 and data.shape[1] != count:
                 raise unsupported(f"{name!r} with {data.shape[1]} nodes")
             yield name.lower(), data.reshape(-1, count)
@@ -273,20 +256,8 @@ def _elements(topology: Element, file: Path) -> Iterator[tuple[str, np.ndarray]]
             raise unsupported(f"{data[0]} in XDMF's numbering")
         kind = CODES[data[0]]
         header = 2 if kind.startswith("poly") else 1  # these also give their number of nodes
-        width = header + TOPOLOGIES[kind][2]
+        width = header + TOPOLOGIES[kind][1]
         codes = data[: RUN * width : width]
         length = np.argmax(np.append(codes != data[0], True))
         yield kind, data[: length * width].reshape(length, width)[:, header:]
         data = data[length * width :]
-
-
-def _with_group_names(points: np.ndarray, blocks: list[Block]) -> RawMesh:
-    """XDMF's groups go by number; where two sets of tags share one, also by `tags:number`."""
-    groups = {group for block in blocks for group in block.groups}
-    uses = Counter((group.dim, group.number) for group in groups)
-    named = {
-        g: g._replace(name=f"{g.name}:{g.number}" if uses[g.dim, g.number] > 1 else "")
-        for g in groups
-    }
-    blocks = [replace(block, groups=tuple(named[g] for g in block.groups)) for block in blocks]
-    return RawMesh(points, blocks, sorted(named.values()))

@@ -6,6 +6,7 @@ MPI there, so the module stands alone and hands over plain arrays.
 """
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -15,6 +16,11 @@ import numpy as np
 MAX_CELLS = 50_000_000
 # The measure of a regular simplex with unit edges, by dimension.
 UNIT_CELL = {1: 1.0, 2: 3**0.5 / 4, 3: 2**0.5 / 12}
+DEFAULT_CELLS, EDGES_PER_CIRCLE = 2000, 12  # of a CAD file; curvature adds cells
+SAME_PLACE = 1e-5  # in OpenCASCADE's millimetres
+UNNAMED = re.compile(r"|Shapes|SOLID|COMPOUND|SHELL|FACE|Open CASCADE STEP translator.*|=>.*")
+
+Entity = tuple[int, int]  # a dimension and a tag
 
 
 def export(model: Any, groups_are_entities: bool = False) -> dict[str, Any]:
@@ -102,6 +108,140 @@ def entities_of(node_tags: np.ndarray) -> np.ndarray:
     return entities
 
 
+def mesh_cad(
+    path: str,
+    size: float | None,
+    order: int | None,
+    max_dim: int,
+    scale: float,
+    unit: str,
+    names: list[tuple[int, str]],
+) -> dict[str, Any]:
+    """`names` are those of the faces and solids whose colours are 1, 2, ... in base 256."""
+    model = gmsh.model
+    gmsh.logger.start()
+    set_options({"Mesh.ScalingFactor": scale, "General.NumThreads": 1})
+    dim = import_shapes(path, max_dim)
+    group_entities(dim, joined(dim, named_entities(dim, names)))
+    low, high = np.reshape(model.getBoundingBox(-1, -1), (2, 3))
+    width = float(np.linalg.norm(high - low))
+    if size is not None and size > scale * width:
+        sys.exit(
+            f"size={size:g} exceeds the whole shape, which is {scale * width:.3g} {unit or 'units'}"
+            " across. Give the size in that unit" + ", or choose another with unit=" * bool(unit)
+        )
+    measure = sum(model.occ.getMass(*entity) for entity in model.getEntities(dim))
+    default = min(width / 10, (measure / DEFAULT_CELLS / UNIT_CELL[dim]) ** (1 / dim))
+    largest = default if size is None else size / scale
+    curved = {model.getType(*e) for e in model.getEntities()} - {"Point", "Line", "Plane", "Volume"}
+    order = order or (2 if curved else 1)
+    set_options({"Mesh.MeshSizeMax": largest, "Mesh.MeshSizeMin": min(largest, width / 1000)})
+    set_options({"Mesh.MeshSizeFromCurvature": EDGES_PER_CIRCLE, "Mesh.ElementOrder": order})
+    refuse_too_many_cells(dim, scale)
+    model.mesh.generate(dim)
+    refuse_unmeshed_parts(dim)
+    if order > 1 and has_folded_cells(dim):
+        model.mesh.optimize("HighOrder")
+        if has_folded_cells(dim):
+            sys.exit("some curved cells fold over. Choose a smaller size, or order=1")
+    return export(model)
+
+
+def import_shapes(path: str, max_dim: int) -> int:
+    """Import the solids, or else the faces, and return the dimension to mesh."""
+    model = gmsh.model
+    model.occ.importShapes(path)
+    model.occ.synchronize()
+    if not model.getEntities(1):
+        sys.exit("the file holds no curves, faces or solids. Export the shape itself, not facets")
+    low, high = np.reshape(model.getBoundingBox(-1, -1), (2, 3))
+    flat = high[2] - low[2] <= 1e-4 * max(high - low)  # OpenCASCADE pads its boxes
+    if max_dim == 3 and model.getDimension() == 2 and not flat:  # IGES keeps only faces
+        model.occ.healShapes([], 1e-7 * max(high - low), False, False, False)
+        model.occ.synchronize()
+        if len(model.getEntities(3)) != 1 or any(
+            not len(model.getAdjacencies(*face)[0]) for face in model.getEntities(2)
+        ):
+            sys.exit(
+                "its faces do not enclose just one solid. Export solids as STEP or, for a "
+                "surface, pass surface=True"
+            )
+    return min(model.getDimension(), max_dim)
+
+
+def named_entities(dim: int, names: list[tuple[int, str]]) -> list[tuple[Entity, str]]:
+    """The faces' and solids' own names, and those of the parts that the solids belong to.
+
+    gmsh hands out colours and labels by bounding box, so a name may miss its shape or reach
+    another as well. Such a name is left out altogether.
+    """
+    model = gmsh.model
+    coloured: list[list[Entity]] = [[] for _ in names]
+    parts: dict[str, list[Entity]] = {}
+    for entity in model.getEntities(3) + model.getEntities(2):
+        *levels, alpha = model.getColor(*entity)
+        code = int.from_bytes(bytes(levels))
+        # A face with no colour takes its solid's.
+        if alpha and 0 < code <= len(names) and names[code - 1][0] == entity[0]:
+            coloured[code - 1].append(entity)
+        part = model.getEntityName(*entity).rpartition("/")[2].strip()
+        if entity[0] == dim and not UNNAMED.fullmatch(part):
+            parts.setdefault(part, []).append(entity)
+    found = [*zip((name for _, name in names), coloured, strict=True), *parts.items()]
+    doubtful = {name for name, entities in found if not entities or differ_in_one_box(entities)}
+    return [(e, name) for name, entities in found if name not in doubtful for e in entities]
+
+
+def differ_in_one_box(entities: list[Entity]) -> bool:
+    occ = gmsh.model.occ
+    boxes = np.array([occ.getBoundingBox(*entity) for entity in entities])
+
+    def moments(entity: Entity) -> list[float]:
+        return [occ.getMass(*entity), *occ.getCenterOfMass(*entity)]
+
+    return any(
+        not np.allclose(moments(entities[i]), moments(entities[j]), atol=SAME_PLACE)
+        for i, box in enumerate(boxes)
+        for j in np.flatnonzero(np.abs(boxes[:i] - box).max(axis=1) < SAME_PLACE)
+    )
+
+
+def joined(dim: int, named: list[tuple[Entity, str]]) -> dict[tuple[int, str], set[int]]:
+    """Make touching shapes share their faces, and return the tags that each name then has."""
+    model = gmsh.model
+    pieces = {entity: [entity] for entity, _ in named}
+    if len(shapes := model.getEntities(dim)) > 1:
+        given = shapes + [entity for entity in pieces if entity[0] < dim]
+        # Left to remove the old shapes itself, gmsh loses track of the faces that did not change.
+        pieces |= zip(given, model.occ.fragment(given, [], removeObject=False)[1], strict=True)
+        kept = {piece for shape in shapes for piece in pieces[shape]}
+        model.occ.remove([shape for shape in shapes if shape not in kept], recursive=True)
+        model.occ.synchronize()
+    tags: dict[tuple[int, str], set[int]] = {}
+    for entity, name in named:
+        tags.setdefault((entity[0], name), set()).update(tag for _, tag in pieces[entity])
+    return tags
+
+
+def group_entities(dim: int, named: dict[tuple[int, str], set[int]]) -> None:
+    """A numbered group for each solid and face, and one for each name that several have."""
+    model = gmsh.model
+    for d in (dim, dim - 1):
+        names = {name: tags for (own, name), tags in named.items() if own == d}
+        entities = model.getEntities(d)
+        for number, (_, tag) in enumerate(entities, 1):
+            name = next((name for name, tags in names.items() if tags == {tag}), "")
+            names.pop(name, None)
+            model.addPhysicalGroup(d, [tag], number, name)
+        for number, (name, tags) in enumerate(names.items(), len(entities) + 1):
+            model.addPhysicalGroup(d, sorted(tags), number, name)
+
+
+def has_folded_cells(dim: int) -> bool:
+    cells = np.concatenate(gmsh.model.mesh.getElements(dim)[1])
+    return gmsh.model.mesh.getElementQualities(cells, "minSJ").min() <= 0
+
+
 def uniform_size(size: float) -> dict[str, float]:
     return {"Mesh.MeshSizeMin": size, "Mesh.MeshSizeMax": size, "Mesh.MeshSizeFactor": 1}
 
@@ -175,7 +315,7 @@ def refuse_other_sizes(size: float) -> None:
 def main(job: str, arguments: str, destination: str) -> None:
     gmsh.initialize(readConfigFiles=False)
     gmsh.option.setNumber("General.Terminal", 0)
-    jobs: dict[str, Any] = {"open_mesh": open_mesh, "mesh_script": mesh_script}
+    jobs: dict[str, Any] = {job.__name__: job for job in (open_mesh, mesh_script, mesh_cad)}
     try:
         arrays = jobs[job](**json.loads(arguments))
     except UnicodeDecodeError as error:  # in a group's name, or in the report of a syntax error
