@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 
@@ -22,6 +23,7 @@ from fxpils.core.spaces import Fields
 from fxpils.core.stepping import check_roll_out
 from fxpils.core.system import System
 from fxpils.errors import InputError, SolveError
+from fxpils.inputs.folding import FoldCheck
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Survey
 from fxpils.solvers.metric import SCHUR_WEIGHT, Design, Metric
@@ -60,8 +62,14 @@ class BaseProblem(ABC):
         """The finite-element solution of each sample, in float64, from ``guess`` if given."""
         unguessed = dict.fromkeys(self.signature.unknowns, 0.0)
         start, inputs = self.on_host(unguessed if guess is None else guess, inputs)
+        if complaint := self._folds.complaint(inputs):
+            raise InputError(complaint)
         solution = self.solver.solve(inputs, None if guess is None else start)
         return batches.to_complex(solution, self.signature.unknowns)
+
+    @cached_property
+    def _folds(self) -> FoldCheck:
+        return FoldCheck(self.signature)
 
     def linearize(self, solution: Given, inputs: Given) -> System:
         """The Jacobian, averaged over a batch."""

@@ -22,6 +22,7 @@ from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, RangeError
 from fxpils.files import operators
+from fxpils.inputs.folding import FoldCheck
 from fxpils.inputs.limits import Limits, limits_from_scales, moved_limits, survey_limits
 from fxpils.inputs.proportion import Proportion
 from fxpils.inputs.ranges import RangeWarning
@@ -92,7 +93,8 @@ class Operator(nn.Module):
         """The cheapest for those results, or the whole one. Only a new network outdates it."""
         key, modules = frozenset(names), [self.model, *self.model.children()]
         if self._plans[0] != modules:
-            state = self._linear_scales, self.proportion, self.limits
+            folds = FoldCheck(self.signature, in_range=True)
+            state = self._linear_scales, self.proportion, self.limits, folds
             self._plans = modules, {frozenset(): Predictor(self.model, self.signature, *state)}
         plans = self._plans[1]
         if key not in plans:
@@ -128,9 +130,11 @@ class Operator(nn.Module):
         """
         names = self._names(only)
         predictor = self._predictor(names)
-        fields = predictor.picked(self._as_inputs(inputs))
+        fields = predictor.picked(whole := self._as_inputs(inputs))
         sizes = predictor.range.sizes(fields)
-        if complaint := predictor.range.complaint(fields, sizes):
+        if complaint := predictor.range.complaint(fields, sizes) or predictor.folds.complaint(
+            whole
+        ):
             self._object(complaint, extrapolate, stacklevel=4)
         results = predictor.in_chunks(fields, names, True, sizes, self.training)
         if complaint := predictor.not_finite(results):

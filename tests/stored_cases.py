@@ -19,6 +19,7 @@ from mpi4py import MPI
 from ufl import div, dot, dx, grad, inner
 
 import fxpils as fx
+from tests.mesh_tools import SQUARE, written
 from tests.tiny import at_step
 
 RUN = {"steps": 40, "batch": 2, "test_samples": 2, "quiet": True}
@@ -106,7 +107,24 @@ def probed():
     return fx.Problem(F, u, [], {"c": fx.Uniform(c, 0, 0.5)}, outputs=outputs, displacement=c * x)
 
 
+def designs():
+    """A mesh that follows a parameter of its script, and a free-form side."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = "DefineConstant[width = 1];" + SQUARE.replace("{1, 0, 0,", "{width, 0, 0,")
+        script += 'Physical Curve("top") = {3}; Physical Surface(1) = {1};'
+        domain = fx.read_mesh(written(Path(folder, "square.geo"), script), size=0.4)
+    V = fem.functionspace(domain.mesh, ("P", 1))
+    u, v = fem.Function(V), ufl.TestFunction(V)
+    inputs = {
+        "width": fx.Uniform(domain.parameter("width"), 0.8, 1.3),
+        "top": fx.BoundedField(domain.boundary_motion("top"), 0.5, -0.1, 0.1),
+    }
+    wall = fem.dirichletbc(0.0, fem.locate_dofs_geometrical(V, on_edge), V)
+    return fx.Problem((dot(grad(u), grad(v)) - v) * dx, u, [wall], inputs)
+
+
 CASES = {
+    "designs": (designs, {}),
     "darcy": (darcy, {}),
     "stokes": (stokes, {}),
     "convection": (convection, {"optimizer": "adam"}),

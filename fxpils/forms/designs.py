@@ -72,6 +72,16 @@ def design_terms(
     return terms
 
 
+def check_fixed_parameters(constants: Iterable[Any]) -> None:
+    """Those that are no inputs must agree with the mesh."""
+    for c in constants:
+        if isinstance(c, Parameter) and c.value != (meshed := c.source.script.values[c.variable]):
+            raise InputError(
+                f"Parameter '{c.variable}' was set to {float(c.value.real):g}, but the mesh has "
+                f"{meshed:g}. Make it an input, or mesh that design with read_mesh(parameters=...)."
+            )
+
+
 def _parameter_term(
     mesh: Nodes, parameters: dict[str, Parameter], box: Box, marks: np.ndarray
 ) -> PolynomialTerm:

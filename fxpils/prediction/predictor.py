@@ -15,6 +15,7 @@ from fxpils.core.excerpts import excerpt
 from fxpils.core.maps import Table, is_transformed
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.inputs.folding import FoldCheck
 from fxpils.inputs.limits import Limits
 from fxpils.inputs.proportion import LoadSize, Proportion
 from fxpils.inputs.ranges import RangeCheck
@@ -32,6 +33,7 @@ class Predictor:
 
     Attributes:
         scales: With no logarithm of a load.
+        folds: For whole inputs, also in an excerpt.
         kept: For each input that ``signature`` has only some dofs of, their whole numbers.
     """
 
@@ -40,6 +42,7 @@ class Predictor:
     scales: dict[str, Scale]
     proportion: Proportion | None
     limits: dict[str, Limits]
+    folds: FoldCheck
     kept: dict[str, Table] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -71,11 +71,13 @@ def roll_out(
             object_to(complaint)
             objected.add(kind)
 
-    def checked_step(inputs: Fields) -> Fields:
-        step, inputs = next(counter), predictor.picked(inputs)
+    def checked_step(whole: Fields) -> Fields:
+        step, inputs = next(counter), predictor.picked(whole)
         when, sizes = f" at step {step + 1}", check.sizes(inputs)
         if "input" not in objected:
-            complaint = check.complaint(inputs, sizes, when)
+            complaint = check.complaint(inputs, sizes, when) or predictor.folds.complaint(
+                whole, when
+            )
             object_once("input", complaint or drift.complaint(inputs, sizes, step))
         results = predictor.in_chunks(inputs, needed, True, sizes, training)
         object_once("result", predictor.not_finite(results, when))
