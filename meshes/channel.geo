@@ -1,5 +1,6 @@
 // A channel with a cylinder, in metres: the geometry of Schäfer and Turek's benchmark (1996).
 SetFactory("OpenCASCADE");
+DefineConstant[segments = 24]; // Around the cylinder.
 
 Rectangle(1) = {0, 0, 0, 2.2, 0.41};
 Disk(2) = {0.2, 0.2, 0, 0.05};
@@ -15,7 +16,8 @@ Physical Curve("inlet", 1) = inlet();
 Physical Curve("outlet", 2) = outlet();
 Physical Curve("walls", 3) = walls();
 Physical Surface("water", 4) = {3};
+Physical Curve("cylinder", 5) = Curve In BoundingBox{0.1, 0.1, -e, 0.3, 0.3, e};
 
 Mesh.MeshSizeMax = 0.035;
-Mesh.MeshSizeFromCurvature = 24;
+Mesh.MeshSizeFromCurvature = segments;
 Mesh.ElementOrder = 2;

@@ -61,7 +61,8 @@ def scalar(form):
 
 
 def close(ours, theirs, tolerance=1e-10):
-    ours = np.asarray(ours).reshape(np.shape(theirs))
+    theirs = np.asarray(theirs)
+    ours = np.asarray(ours).reshape(theirs.shape)
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
 
 
@@ -127,7 +128,7 @@ def test_gauges_norms_and_outputs_follow_the_mesh(darcy):
         flux = fem.Function(fem.functionspace(domain, ("DG", 2, (2,))))
         flux.interpolate(fem.Expression(u, flux.function_space.element.interpolation_points))
         close(outputs["flux"], flux.x.array)
-        w.x.array[:] = 1.02 * solution["w"][0] + randomised(w.copy())[0] * problem.signature.free
+        w.x.array[:] = 1.02 * w.x.array + randomised(w.copy())[0] * problem.signature.free
         wrong = w.x.array.copy()
         w.x.array[:] -= solution["w"][0].numpy()
         error = scalar(inner(u, u) * fine) / norms["w[0]"]
