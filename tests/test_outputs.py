@@ -68,6 +68,16 @@ def test_a_magnitude_of_zero_leaves_the_derivatives_finite():
     assert u.grad.isfinite().all() and u.grad.any()
 
 
+def test_a_solution_may_come_with_its_outputs_as_a_prediction_does():
+    problem, _ = evaluated(s := setting(), {"twice": 2 * s.u})
+    inputs = {"k": 1, "c": 1}
+    prediction = {"u": 3, "twice": 5}
+    close(problem.evaluate(prediction, inputs)["twice"], np.full(36, 6))
+    assert problem.residual(prediction, inputs)["u"].any()
+    with pytest.raises(fx.InputError, match="'u' is missing"):
+        problem.estimate_error({"twice": 5}, inputs)
+
+
 def test_complex_outputs():
     s = setting()
     u = fem.Function(s.V, dtype=np.complex128)

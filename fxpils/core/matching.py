@@ -42,7 +42,12 @@ def as_inputs(given: Given, signature: "Signature", wide: bool = False) -> Field
 
 
 def as_pair(solution: Given, inputs: Given, signature: "Signature") -> tuple[Fields, Fields]:
-    """Both in one dtype and batch size, or an error that names the field at fault."""
+    """Both in one dtype and batch size, or an error that names the field at fault.
+
+    A prediction's outputs are left out.
+    """
+    if signature.outputs and isinstance(solution, Mapping):
+        solution = {name: x for name, x in solution.items() if name not in signature.outputs}
     batches.check_names(solution, signature.unknowns, "unknown")
     fields, shapes = _inputs(inputs, signature)
     fields = batches.aligned(_converted(solution, signature.unknowns, "unknown", shapes) | fields)
