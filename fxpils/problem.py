@@ -174,7 +174,7 @@ class Problem(BaseProblem):
         self.newton = self.solver.newton
         # The sign of a complex coefficient's real part says nothing about ellipticity.
         elliptic = {} if real.complex_names else blocks
-        self._screen = Screen(self.discrete, elliptic, varying, self.solver, entity_maps)
+        self._screen = Screen(self.discrete, elliptic, scope.varying, self.solver, entity_maps)
         set_gauges(Probes(self.discrete, assembler, self.solver.first_iterates))
         if motion:
             self.signature.moved_integrals = moved_integrals(self.signature, scope)

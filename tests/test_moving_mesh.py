@@ -211,3 +211,16 @@ def test_a_point_source_on_a_moving_mesh_is_refused():
     F, inputs = (s.u - fx.point_source(s.V, [0.5, 0.5])) * s.v * dx, {"c": fx.Uniform(s.c, 0, 1)}
     with pytest.raises(fx.InputError, match="dP"):
         fx.Problem(F, s.u, [], inputs, displacement=s.c * s.x)
+
+
+def test_the_sign_of_a_coefficient_is_judged_on_the_moved_mesh():
+    s = setting()
+    x, shift = ufl.SpatialCoordinate(s.mesh)[0], ufl.as_vector([s.c, 0])
+
+    def scales(k):
+        F = (k * inner(grad(s.u), grad(s.v)) + (s.u - 1) * s.v) * dx
+        return fx.Problem(F, s.u, [], {"c": fx.Uniform(s.c, -5, 5)}, displacement=shift).scales
+
+    assert scales(1 + x - s.c)["u"].offset == pytest.approx(1)
+    with pytest.raises(fx.InputError, match="changes sign with 'c'"):
+        scales(1 + x)

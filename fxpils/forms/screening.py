@@ -10,8 +10,8 @@ import torch
 import ufl
 from dolfinx import fem
 from torch import Tensor
-from ufl.algorithms import expand_derivatives
-from ufl.classes import Argument, Expr, Grad, Zero
+from ufl.algorithms import expand_derivatives, extract_type
+from ufl.classes import Argument, Expr, Grad, SpatialCoordinate, Zero
 from ufl.corealg.map_dag import map_expr_dag
 from ufl.corealg.multifunction import MultiFunction
 from ufl.corealg.traversal import unique_pre_traversal
@@ -20,7 +20,7 @@ from fxpils.core import batches
 from fxpils.core.problem import DiscreteProblem
 from fxpils.core.spaces import Fields, nodes_of
 from fxpils.errors import InputError, SolveError
-from fxpils.forms.assembly import Coefficient
+from fxpils.forms.assembly import Variable
 from fxpils.forms.compiler import discretize
 from fxpils.forms.measures import EntityMaps
 from fxpils.solvers.reference import ReferenceSolver
@@ -39,14 +39,14 @@ class Screen:
     Attributes:
         discrete: The problem.
         blocks: Its residual form for each unknown.
-        varying: Its unknowns and inputs.
+        varying: Its unknowns and inputs, and the mesh's displacement.
         solver: Its solutions and first iterates.
         entity_maps: Those of any submeshes.
     """
 
     discrete: DiscreteProblem
     blocks: dict[str, ufl.Form]
-    varying: dict[str, Coefficient]
+    varying: dict[str, Variable]
     solver: ReferenceSolver
     entity_maps: EntityMaps
 
@@ -110,10 +110,12 @@ class Screen:
         form = principal_part(self.blocks[name], self.varying[name])
         if form is None or not (causes := self._inputs_of(form, inputs)):
             return
-        leading = discretize(form, self.varying, self.entity_maps)
-        values = (
-            leading(self.solver.first_iterates(chunk) | chunk) for chunk in self._chunks(inputs)
-        )
+        compiled = discretize(form, self.varying, self.entity_maps)
+
+        def leading(state: Fields, given: Fields) -> Tensor:
+            return compiled(state | self.discrete.signature.placed(given))
+
+        values = (leading(self.solver.first_iterates(c), c) for c in self._chunks(inputs))
         signs = torch.cat([self._signs(name, rows) for rows in values])
         if not (disputed := _disputed(signs)).any():
             return
@@ -121,7 +123,7 @@ class Screen:
         pair = batches.select(inputs, [int(entry.argmin()), int(entry.argmax())])
         if any(self.varying[unknown] in form.coefficients() for unknown in self.blocks):
             # The coefficient depends on the state, and a first iterate need not be physical.
-            signs = self._signs(name, leading(self.solver.solve(pair) | pair))
+            signs = self._signs(name, leading(self.solver.solve(pair), pair))
         if _disputed(signs).any():
             raise InputError(
                 f"The coefficient of the highest derivative of '{name}' changes sign with "
@@ -130,7 +132,9 @@ class Screen:
 
     def _inputs_of(self, form: ufl.Form, inputs: Fields) -> list[str]:
         read = {*form.coefficients(), *form.constants()}
-        return [name for name in inputs if self.varying[name] in read]
+        motion = self.discrete.signature.motion
+        moving = motion.supports if motion and extract_type(form, SpatialCoordinate) else ()
+        return [name for name in inputs if self.varying[name] in read or name in moving]
 
     def _signs(self, name: str, values: Tensor) -> Tensor:
         """The sign of each leading coefficient, or zero for what is only rounding in its part."""
