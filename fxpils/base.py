@@ -62,10 +62,12 @@ class BaseProblem(ABC):
         """The finite-element solution of each sample, in float64, from ``guess`` if given."""
         unguessed = dict.fromkeys(self.signature.unknowns, 0.0)
         start, inputs = self.on_host(unguessed if guess is None else guess, inputs)
-        if complaint := self._folds.complaint(inputs):
-            raise InputError(complaint)
-        solution = self.solver.solve(inputs, None if guess is None else start)
+        solution = self._solve(inputs, None if guess is None else start)
         return batches.to_complex(solution, self.signature.unknowns)
+
+    def _solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
+        self._folds.require_none(inputs)
+        return self.solver.solve(inputs, guess)
 
     @cached_property
     def _folds(self) -> FoldCheck:
@@ -90,7 +92,7 @@ class BaseProblem(ABC):
         size = 8 * (steps - 1) * batches.batch_size(inputs) * self.signature.size
         if steps > 1:
             memory.require(size, f"A trajectory of {steps:,} steps", "Take fewer steps.")
-        return [state for state, _ in self.signature.stepping.run(self.solver.solve, inputs, steps)]
+        return [state for state, _ in self.signature.stepping.run(self._solve, inputs, steps)]
 
     def references(self, index: int, count: int) -> References:
         """The first ``count`` samples of one batch of the test stream, solved."""

@@ -215,6 +215,7 @@ class Problem(BaseProblem):
             raise InputError("The form uses no derivative of an unknown. Use norm='L2'.")
         solution, inputs = self.on_host(solution, inputs)
         batches.check_finite(solution | inputs)
+        self._folds.require_none(inputs)
         return self._estimator(solution, inputs, gradient=norm == "gradient")
 
     @cached_property

@@ -252,8 +252,13 @@ def test_a_given_shape_that_folds_cells_is_refused(square):
     for only in None, ["side"]:
         with pytest.raises(fx.RangeError, match="sample 1 fold cells"):
             operator(folding, only=only)
-    with pytest.raises(fx.InputError, match="sample 1 fold cells"):
-        problem.solve(folding)
+    for call in (
+        lambda: problem.solve(folding),
+        lambda: problem.trajectory(folding, 1),
+        lambda: problem.estimate_error({"u": 0}, folding),
+    ):
+        with pytest.raises(fx.InputError, match="sample 1 fold cells"):
+            call()
 
 
 def advice(make, cause):

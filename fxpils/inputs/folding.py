@@ -12,6 +12,7 @@ from fxpils.core.residual import BatchedForm
 from fxpils.core.restriction import mask_of, on_rows, renumbered
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.errors import InputError
 
 NUMBERS_AT_ONCE = 2**21
 
@@ -25,6 +26,10 @@ class FoldCheck:
 
     def __init__(self, signature: Signature, in_range: bool = False) -> None:
         self._signature, self._in_range = signature, in_range
+
+    def require_none(self, inputs: Fields) -> None:
+        if complaint := self.complaint(inputs):
+            raise InputError(complaint)
 
     def complaint(self, inputs: Fields, when: str = "") -> str | None:
         if self._watched is None:
