@@ -248,6 +248,8 @@ def test_a_given_shape_that_folds_cells_is_refused(square):
     options = {"displacement": ufl.as_vector([s.f, 0]) * 0.7, "outputs": outputs}
     problem = fx.Problem((s.laplace - s.v) * dx, s.u, [s.wall], inputs, **options)
     operator = fx.train(problem, steps=1, test_samples=1, quiet=True)
+    usual = {"f": torch.from_numpy(rows[4:5])}
+    torch.func.jvp(operator, (usual,), (usual,))  # The first call sets the check up.
     folding = {"f": np.stack([rows[0], np.where(x < 0.4, 0.15, -0.15)])}
     for only in None, ["side"]:
         with pytest.raises(fx.RangeError, match="sample 1 fold cells"):

@@ -97,14 +97,15 @@ def as_tensor(values: Any, name: str, allow_complex: bool = False) -> Tensor:
 
 
 def aligned(fields: Fields) -> Fields:
-    """The fields in their widest dtype, with those of one row repeated to the batch's size."""
+    """The fields in their widest dtype, on a GPU if any is, and with single rows repeated."""
     sizes = {name: len(values) for name, values in fields.items()}
     counts = set(sizes.values()) - {1}
     if len(counts) > 1:
         raise InputError(f"The fields differ in batch size: {sizes}. Give each as many rows.")
     wide = any(values.dtype == torch.float64 for values in fields.values())
     dtype, rows = torch.float64 if wide else torch.float32, max(counts, default=1)
-    return {name: values.to(dtype).expand(rows, -1) for name, values in fields.items()}
+    device = next((values.device for values in fields.values() if not values.is_cpu), None)
+    return {name: values.to(device, dtype).expand(rows, -1) for name, values in fields.items()}
 
 
 def check_finite(fields: Fields) -> None:

@@ -33,7 +33,11 @@ class Folds:
         self._sizes = Table(np.abs(tangents[0]).max(axis=(1, 2)))  # Powers of a size may underflow.
         self._tangents = Table(tangents.transpose(2, 3, 0, 1) / self._sizes.values)
         self._slopes, self._cells = Table(slopes), Table(mesh.cells.T)
-        self._shapes = Table(_shape(torch.from_numpy(self._tangents.values)).numpy())
+
+    @cached_property
+    def _shapes(self) -> Table:
+        """Made on first use: the constructor may run under ``torch.func``, which hides values."""
+        return Table(_shape(torch.from_numpy(self._tangents.values)).numpy())
 
     def folded(self, displacement: Tensor) -> Tensor:
         """Which samples turn some part of a cell inside out, ``(batch,)``."""
