@@ -1,4 +1,7 @@
-"""A step away from the host: on a GPU if there is one, and always on torch's "meta" device."""
+"""A step away from the host: on a GPU if there is one, and always on torch's "meta" device.
+
+These problems come from FEniCSx; ``test_cuda.py`` has the saved ones.
+"""
 
 import contextlib
 import os
@@ -44,17 +47,9 @@ def test_step_copies_no_field_to_the_host(problem, monkeypatch):
     assert all(weight.grad.is_meta for weight in operator.parameters())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_saved_problem_trains_on_a_gpu_as_on_the_cpu(problem, tmp_path):
-    problem.save(tmp_path / "p.h5", "gamg", test_samples=8)
-    saved = fx.load_problem(tmp_path / "p.h5")
-    cpu, gpu = (
-        fx.train(saved, tiny.network(saved).double(), steps=3, quiet=True, device=device).metrics
-        for device in ("cpu", "cuda")
-    )
-    assert gpu["recipe"].endswith("cuda")
-    for key in ("final_loss", "test_error"):
-        assert gpu[key] == pytest.approx(cpu[key], rel=1e-2)
+def test_arrays_join_the_tensors_that_are_on_a_device():
+    fields = batches.aligned({"array": torch.ones(1, 2), "tensor": torch.ones(3, 4, device="meta")})
+    assert all(values.is_meta for values in fields.values())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
