@@ -1,14 +1,20 @@
 """What a problem offers its users, be it made from a form or read from a file."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
+from numbers import Integral
+from typing import cast
 
 import torch
 
 from fxpils import memory
 from fxpils.core import batches
+from fxpils.core.histories import MOST_VALUES
 from fxpils.core.matching import Given, as_pair
+from fxpils.core.per_step import PerStep, as_schedule
 from fxpils.core.problem import (
     TEST_BATCH,
     WORKSPACE,
@@ -20,7 +26,7 @@ from fxpils.core.problem import (
 from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
-from fxpils.core.stepping import check_roll_out
+from fxpils.core.stepping import Listed, Schedule, check_roll_out
 from fxpils.core.system import System
 from fxpils.errors import InputError, SolveError
 from fxpils.inputs.folding import FoldCheck
@@ -77,35 +83,60 @@ class BaseProblem(ABC):
         """The Jacobian, averaged over a batch."""
         return self.solver.linearize(*self.on_host(solution, inputs))
 
-    def trajectory(self, inputs: Given, steps: int) -> list[Fields]:
-        """The finite-element solution after each of ``steps`` time steps."""
-        return [batches.to_complex(u, self.signature.unknowns) for u in self._states(inputs, steps)]
+    def trajectory(self, inputs: Given, steps: int, per_step: PerStep = None) -> list[Fields]:
+        """The finite-element solution and its outputs after each of ``steps`` time steps.
 
-    def _states(self, inputs: Given, steps: int) -> list[Fields]:
-        if steps < 1 or (steps > 1 and not self.signature.stepping):
+        The arguments are those of ``Operator.rollout``.
+        """
+        signature = self.signature
+        taken = self._steps(self._schedule(inputs, steps, per_step), steps)
+        results = (solution | signature.evaluate(solution, given) for solution, given in taken)
+        return [batches.to_complex(fields, signature.results) for fields in results]
+
+    def _schedule(self, inputs: Given, steps: int, per_step: PerStep) -> Schedule:
+        """The arguments of a roll-out as the solvers take them."""
+        self._check_steps(steps)
+        self.check_unchanged()
+        given = as_schedule(inputs, steps, per_step, self.signature, wide=True)
+        listed = batches.on_host({n: cast(Listed, s).values for n, s in given.series.items()})
+        return Schedule(batches.on_host(given.first), {n: Listed(x) for n, x in listed.items()})
+
+    def _check_steps(self, steps: int) -> None:
+        most = math.inf if self.signature.stepping else 1
+        if not isinstance(steps, Integral) or not 1 <= steps <= most:
             raise InputError(
                 f"Cannot take {steps} time steps. Ask for at least one, and for more only from a "
                 "problem with feedback=."
             )
         check_roll_out(steps, "The trajectory")
-        inputs = self.on_host(dict.fromkeys(self.signature.unknowns, 0.0), inputs)[1]
-        size = 8 * (steps - 1) * batches.batch_size(inputs) * self.signature.size
+
+    def _steps(self, schedule: Schedule, steps: int) -> Iterator[tuple[Fields, Fields]]:
+        """The solution and the inputs of each."""
+        dofs = sum(layout.size for layout in self.signature.results.values())
         if steps > 1:
+            size = 8 * (steps - 1) * batches.batch_size(schedule.first) * dofs
             memory.require(size, f"A trajectory of {steps:,} steps", "Take fewer steps.")
-        return [state for state, _ in self.signature.stepping.run(self._solve, inputs, steps)]
+        return self.signature.stepping.run(self._solve, schedule, steps)
 
     def references(self, index: int, count: int) -> References:
         """The first ``count`` samples of one batch of the test stream, solved."""
-        inputs = self.discrete.test_inputs(index, count)
+        self.check_unchanged()
+        schedule, horizon = self.discrete.test_schedule(index, count), self.discrete.horizon
+        if horizon > 1:
+            with suppress(SolveError, InputError):  # Else each alone, to find which have failed.
+                states = [state for state, _ in self._steps(schedule, horizon)]
+                return References(schedule.first, states, {}, schedule.series)
         solved, failures = {}, {}
-        for position, sample in enumerate(batches.chunks(inputs, 1)):
+        for position in range(count):
             try:
-                solved[position] = self._states(sample, self.discrete.horizon)
+                steps = self._steps(schedule.select([position]), horizon)
+                solved[position] = [state for state, _ in steps]
             except (SolveError, InputError) as error:
                 name = f"of test sample {index * TEST_BATCH + position}"
                 failures[position] = str(error).replace("of sample 0", name)
         states = [batches.concatenate(step) for step in zip(*solved.values(), strict=True)]
-        return References(batches.select(inputs, list(solved)), states, failures)
+        kept = schedule.select(list(solved))
+        return References(kept.first, states, failures, kept.series)
 
     def test_size(self, wanted: int | None) -> int:
         """The number of test samples. A large mesh, where each is a dear solve, has fewer."""
@@ -131,12 +162,40 @@ class BaseProblem(ABC):
 
     def sample(self, n: int, seed: int | None = None, dtype: torch.dtype | None = None) -> Fields:
         """``n`` random inputs, in the precision of ``dtype``, or else of torch's default."""
+        self._check_draw(n, self.signature.input_size)
+        return self._for_users(self.discrete.sample(n, Stream.USER.generator(seed)), dtype)
+
+    def sample_roll_outs(
+        self,
+        n: int,
+        steps: int | None = None,
+        seed: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Fields, Fields]:
+        """The ``inputs`` and ``per_step`` of ``n`` random roll-outs, by default of the horizon.
+
+        Each history is ``(steps, n, dofs)``. Past the horizon it runs backwards, and so on.
+        """
+        steps, layouts = self.discrete.horizon if steps is None else steps, self.signature.inputs
+        self._check_steps(steps)
+        changing = sum(layouts[name].size for name in self.discrete.histories)
+        self._check_draw(n, self.signature.input_size + (steps + MOST_VALUES) * changing)
+        schedule = self.discrete.schedule(n, Stream.USER.generator(seed))
+        inputs = {name: x for name, x in schedule.first.items() if name not in schedule.series}
+        per_step = {
+            name: torch.stack([series.at(step) for step in range(steps)])
+            for name, series in schedule.series.items()
+        }
+        return self._for_users(inputs, dtype), self._for_users(per_step, dtype)
+
+    def _check_draw(self, n: int, numbers_each: int) -> None:
         self.check_unchanged()
         if n < 1:
             raise InputError(f"Cannot draw {n} samples; ask for at least one.")
-        if (numbers := n * self.signature.input_size) > WORKSPACE:
+        if (numbers := n * numbers_each) > WORKSPACE:
             memory.require(12 * numbers, f"Drawing {n:,} samples", "Draw fewer at a time.")
-        inputs = self.discrete.sample(n, Stream.USER.generator(seed))
+
+    def _for_users(self, inputs: Fields, dtype: torch.dtype | None) -> Fields:
         dtype = (dtype or torch.get_default_dtype()).to_real()
         inputs = {name: values.to(dtype).contiguous() for name, values in inputs.items()}
         return batches.to_complex(inputs, self.signature.inputs)

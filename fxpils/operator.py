@@ -195,10 +195,10 @@ class Operator(nn.Module):
             only: The results to keep, in place of all.
         """
         names, signature = self._names(only), self.signature
-        first, changes = schedule(signature, inputs, steps, per_step or {}, names, self._as_inputs)
-        predictor = self._predictor([*names, *signature.stepping.states.values()])
+        given = schedule(signature, inputs, steps, per_step or {}, names, self._needs_float64)
+        predictor = self._predictor([*names, *signature.stepping.results])
         object_to = partial(self._object, extrapolate=extrapolate, stacklevel=6)
-        results = roll_out(predictor, first, changes, names, self.training, object_to)
+        results = roll_out(signature, predictor, given, steps, names, self.training, object_to)
         return batches.to_complex(results, signature.results)
 
     def sensors(

@@ -19,13 +19,21 @@ from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.forms import arguments
-from fxpils.forms.assembly import Assembler
+from fxpils.forms.assembly import Assembler, Coefficient
 from fxpils.forms.auxiliary import auxiliary_maps
 from fxpils.forms.compiler import Scope, discretize
 from fxpils.forms.complex import Realification
 from fxpils.forms.constraints import Boundary, Condition
 from fxpils.forms.expressions import as_expression, summed
 from fxpils.forms.features import boundary_features
+from fxpils.forms.feedback import (
+    check_sources,
+    distributions,
+    originals,
+    passed_on,
+    sources,
+    starts,
+)
 from fxpils.forms.fixed import Frozen, other_coefficients, physics_of
 from fxpils.forms.measures import EntityMaps
 from fxpils.forms.motion import find_displacement, moved_integrals
@@ -35,8 +43,10 @@ from fxpils.forms.screening import Screen
 from fxpils.forms.spaces import mesh_nodes
 from fxpils.forms.walls import check_relations, dirichlet_marks
 from fxpils.inputs.distribution import Distribution
+from fxpils.inputs.given import joint_groups
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Survey, take_survey
+from fxpils.inputs.transient import History
 from fxpils.operator import Operator
 from fxpils.saved import save_on_any_rank, save_problem
 from fxpils.solvers.estimates import ErrorEstimator
@@ -56,12 +66,14 @@ class Problem(BaseProblem):
         F: The residual form, or a list of them for a block system.
         u: The unknown, or a list of them. Its present values start Newton's method.
         bcs: Dirichlet conditions, whose values may follow inputs, and periodic or slip ones.
-        inputs: What varies: by name, a distribution for each Function or Constant.
+        inputs: What varies: by name, a distribution for each Function or Constant. A state that
+            is fed back may stand bare, and then starts from its present values.
         outputs: Quantities that the operator returns beside the unknowns, by name: a functional
             or a list of them, an expression, one with the space to put it in, ``fx.sensors``
             or ``fx.reaction``.
         displacement: A vector expression of the inputs that moves the mesh.
-        feedback: For a time step, the unknown that becomes each input of the next step.
+        feedback: For a time step, what becomes each state of the next step: the name of an
+            unknown, an output or another input, or an expression.
         horizon: The number of time steps that training and testing roll out.
         P: A bilinear form to build the preconditioner from, in place of the Jacobian.
         entity_maps: As in DOLFINx, the maps of any submeshes that the form's Functions are on.
@@ -78,19 +90,20 @@ class Problem(BaseProblem):
         F: ufl.Form | Sequence[ufl.Form],
         u: fem.Function | Sequence[fem.Function],
         bcs: Sequence[Condition] = (),
-        inputs: Mapping[str, Distribution] | None = None,
+        inputs: Mapping[str, Distribution | Coefficient] | None = None,
         *,
         outputs: Mapping[str, Any] | None = None,
         displacement: ufl.core.expr.Expr | None = None,
-        feedback: Mapping[str, str] | None = None,
+        feedback: Mapping[str, Any] | None = None,
         horizon: int = 10,
         P: Any = None,
         entity_maps: EntityMaps = (),
     ) -> None:
         unknowns = arguments.named_unknowns(u)
-        targets = arguments.input_targets(inputs, unknowns)
-        feedback, bcs = dict(feedback or {}), arguments.as_list(bcs or [])
-        arguments.check_feedback(feedback, unknowns, targets)
+        drawn = distributions(inputs, feedback or {})
+        targets, bcs = arguments.input_targets(drawn, unknowns), arguments.as_list(bcs or [])
+        feedback, outputs = sources(feedback or {}, unknowns, targets, outputs)
+        copies = originals(drawn)
         if not hasattr(horizon, "__index__") or horizon < 1:
             raise InputError(f"The horizon is {horizon}; give a whole number, at least one step.")
         arguments.check_dirichlet_types(bcs, unknowns)
@@ -102,9 +115,7 @@ class Problem(BaseProblem):
         constraints = boundary.constraints()
         data = [summed(expression, domain) for expression in boundary.expressions]
 
-        self._real = real = Realification(
-            [*given, *data], unknowns, inputs or {}, feedback, constraints
-        )
+        self._real = real = Realification([*given, *data], unknowns, drawn, feedback, constraints)
         self.unknowns, self.inputs, varying = unknowns, targets, real.twins
         unknowns, targets = ({name: varying[name] for name in x} for x in (unknowns, targets))
         blocks = dict(zip(unknowns, real.forms(given), strict=True))
@@ -113,8 +124,9 @@ class Problem(BaseProblem):
         geometry = mesh_nodes(domain)
         geometry.periodic = boundary.periodic
         samplers = {
-            name: d.sampler_for(layouts[name], layouts[name].periodic(geometry))
-            for name, d in (inputs or {}).items()
+            name: drawn[copies.get(name, name)].sampler_for(layout, layout.periodic(geometry))
+            for name, layout in layouts.items()
+            if name in drawn
         }
 
         self._scope = scope = Scope(domain, real, entity_maps)
@@ -135,8 +147,14 @@ class Problem(BaseProblem):
         solved = {name: layouts[name] for name in unknowns}
         equations = Equations(solved, forms, constraints)
         compiled, reported = compile_outputs(outputs, scope, samplers, equations)
+        carried = passed_on(feedback, compiled)
         readers = [*forms.values(), *filter(None, [motion])]
-        support = {name: arguments.input_support(name, readers, constraints) for name in targets}
+        support = {
+            name: arguments.input_support(
+                name, readers, constraints, layouts[name].size * (name in carried)
+            )
+            for name in targets
+        }
         described = [*blocks.values()]
         described += [part for form in data for part in real.functional(arguments.pinned(form))]
         self.signature = Signature(
@@ -150,8 +168,18 @@ class Problem(BaseProblem):
             physics_of(described, varying, solved, geometry),
             compiled,
             motion,
+            starts=starts(samplers, copies),
         )
-        self.discrete = DiscreteProblem(self.signature, forms, samplers, horizon if feedback else 1)
+        check_sources(self.signature)
+        histories = {n: d.timing(layouts[n]) for n, d in drawn.items() if isinstance(d, History)}
+        self.discrete = DiscreteProblem(
+            self.signature,
+            forms,
+            samplers,
+            horizon if feedback else 1,
+            histories,
+            joint_groups(drawn),
+        )
 
         coefficients = other_coefficients([*given, *data, *reported], real.originals)
         self.held_fixed = [*coefficients, *boundary.held_fixed()]
@@ -275,7 +303,7 @@ class LinearProblem(Problem):
         L: Any,
         u: fem.Function | Sequence[fem.Function] | None = None,
         bcs: Sequence[Condition] = (),
-        inputs: Mapping[str, Distribution] | None = None,
+        inputs: Mapping[str, Distribution | Coefficient] | None = None,
         **options: Any,
     ) -> None:
         F, unknowns = arguments.linear_residual(a, L, u, bcs)

@@ -13,7 +13,6 @@ from fxpils.core import batches
 from fxpils.core.problem import RowSampler, RowSelection
 from fxpils.core.spaces import Fields
 from fxpils.problems.paper import BENCHMARKS
-from fxpils.training.evaluation import Case
 from studies.cache import Cache
 
 SEEDS = {"validation": 1, "training": 2}
@@ -39,7 +38,7 @@ def problem_of(spec: Spec) -> Any:
 
 
 @cache
-def references(store: Cache, spec: Spec, purpose: str, count: int) -> Case:
+def references(store: Cache, spec: Spec, purpose: str, count: int) -> tuple[Fields, list[Fields]]:
     """Samples for "training", "validation" or the "test", and their solutions at each step."""
 
     def write(path: Path) -> None:

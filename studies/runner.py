@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import fxpils as fx
 from fxpils import baselines
+from fxpils.core.stepping import Schedule
 from fxpils.problems.paper import BENCHMARKS, NETWORKS
 from fxpils.training.evaluation import evaluate
 from studies.cache import Cache
@@ -100,7 +101,8 @@ class Runner:
         return dict(zip(runs, self.cache.map(self._train, runs), strict=True))
 
     def errors(self, operator: Any, spec: Spec, purpose: str, count: int) -> dict[str, float]:
-        evaluation = evaluate(operator, [references(self.cache, spec, purpose, count)])
+        inputs, states = references(self.cache, spec, purpose, count)
+        evaluation = evaluate(operator, [(Schedule(inputs), states)])
         assert evaluation is not None
         return evaluation.metrics()["test_error"]
 

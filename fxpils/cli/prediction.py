@@ -97,7 +97,7 @@ class Job:
             found = self.operator(inputs, extrapolate=self.extrapolate, only=self.names)
         else:
             # The state may move the mesh.
-            states = signature.stepping.states.values() if signature.motion else ()
+            states = signature.stepping.results if signature.motion else ()
             only = list(dict.fromkeys([*self.names, *states]))
             found = self.operator.rollout(inputs, self.steps, per_step, self.extrapolate, only=only)
         results = Results.of(signature, found, inputs, per_step)

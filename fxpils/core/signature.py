@@ -52,11 +52,12 @@ class Signature:
         constraints: For each unknown, its Dirichlet values and gauge.
         features: For each part of an unknown, ``(nodes, features)`` that describe where a node
             lies relative to the boundary, and that converge as the mesh is refined.
-        feedback: For a time step, the unknown that becomes each input of the next step.
+        feedback: For a time step, the unknown, output or input that becomes each state of the next.
         physics: The form and its fixed data, unless a file of version 1 is the source.
         outputs: The quantities that follow from a solution.
         motion: The displacement of the mesh's nodes, from the inputs, if they move it.
         moved_integrals: The norms and means on that moving mesh.
+        starts: For the states that a roll-out may leave out, their dofs or the input they equal.
     """
 
     mesh: Nodes
@@ -70,6 +71,7 @@ class Signature:
     outputs: dict[str, Output] = field(default_factory=dict)
     motion: BatchedForm | None = None
     moved_integrals: MovedIntegrals | None = None
+    starts: dict[str, np.ndarray | str] = field(default_factory=dict)
 
     @cached_property
     def results(self) -> dict[str, Layout]:
@@ -92,7 +94,28 @@ class Signature:
 
     @cached_property
     def stepping(self) -> Stepping:
-        return Stepping(self.feedback)
+        results = [s for s in dict.fromkeys(self.feedback.values()) if s not in self.inputs]
+        return Stepping(self.feedback, results, self._clocks(), self.advance)
+
+    def _clocks(self) -> list[str]:
+        reads = {
+            name: set(self.outputs[source].form.supports if source in self.outputs else [source])
+            for name, source in self.feedback.items()
+        }
+        moving = {*self.unknowns, DISPLACEMENT} | {*self.feedback.values()} - {*self.inputs}
+        moving |= {name for name in reads if self.inputs[name].view.parts[0].nodes}
+        for _ in reads:
+            moving |= {name for name, read in reads.items() if read & moving}
+        return [name for name in reads if name not in moving]
+
+    def advance(self, solution: Fields, inputs: Fields) -> Fields:
+        """The inputs of the next step. Fed-back outputs that ``solution`` lacks are evaluated."""
+        missing = [name for name in self.stepping.results if name not in solution]
+        known, following = inputs | solution | self.evaluate(solution, inputs, missing), {}
+        for name, source in self.feedback.items():
+            values, layout = known[source], self.inputs[name]
+            following[name] = values if values.shape[1] == layout.size else layout.to_real(values)
+        return inputs | following
 
     @cached_property
     def view(self) -> "Signature":

@@ -7,10 +7,11 @@ released schema needs a new version, and an upgrade from the last.
 from fxpils.core.cells import Nodes
 from fxpils.core.constraints import Constraint, Gauge, Gauged
 from fxpils.core.designs import LowRankTerm, PolynomialTerm
+from fxpils.core.histories import Knots, Timing
 from fxpils.core.location import Locator
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
 from fxpils.core.outputs import MovedIntegrals, Output
-from fxpils.core.problem import DiscreteProblem, MappedSampler, References, RowSampler
+from fxpils.core.problem import DiscreteProblem, FixedSampler, MappedSampler, References, RowSampler
 from fxpils.core.program import PointMap, Program
 from fxpils.core.residual import (
     BatchedForm,
@@ -64,7 +65,7 @@ FIELDS = (
         "fields",
         Signature,
         "mesh inputs unknowns support constraints features feedback physics "
-        "outputs motion moved_integrals",
+        "outputs motion moved_integrals starts",
     ),
     Record("fixed data", Physics, "form constants functions regions differentiated"),
     Record("field", Layout, "parts"),
@@ -106,6 +107,7 @@ SAMPLERS = (
     Record("gaussian", GaussianSampler, "factors components to_dofs offset scale uniform log"),
     Record("sine series", SineSampler, "weights points dofs offset"),
     Record("uniform", UniformSampler, "low high index log fixed"),
+    Record("fixed values", FixedSampler, "values"),
     Record("rows", RowSampler, "rows"),
     Record("mapped samples", MappedSampler, "source map"),
     Record("complex samples", PairSampler, "real imaginary"),
@@ -131,10 +133,12 @@ PROBLEM = Format(
     "fxpils problem",
     2,
     (
-        Record("problem", DiscreteProblem, "signature forms samplers horizon"),
+        Record("problem", DiscreteProblem, "signature forms samplers horizon histories joint"),
+        Record("timing", Timing, "kinds changes start"),
+        Record("histories", Knots, "times levels values passage"),
         Record("states taken", Responses, "inputs states solves modes has_few_numbers"),
         Record("modes", Modes, "shapes mean size reach missed remainder"),
-        Record("test batch", References, "inputs states failures"),
+        Record("test batch", References, "inputs states failures series"),
         *(*FIELDS, *SAMPLERS, *PRECONDITIONERS),
     ),
     {1: version1.problem},

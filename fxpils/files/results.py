@@ -13,6 +13,7 @@ from torch import Tensor
 from fxpils.core import batches
 from fxpils.core.maps import SparseMap
 from fxpils.core.matching import Given, as_field, as_inputs, shapes_of
+from fxpils.core.per_step import as_schedule
 from fxpils.core.shapes import Shapes
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Layout, Part
@@ -112,31 +113,30 @@ class Results:
         if not isinstance(results, Mapping) or not results or results.keys() - known.keys():
             raise InputError(f"Pass the results as a dictionary of some of {list(known)}.")
         layouts = {name: known[name] for name in results}
-        meshes = shapes_of(inputs, signature)
-        fields = {name: _by_step(results[name], layouts[name], name, meshes) for name in layouts}
-        shapes = {name: tuple(values.shape[:2]) for name, values in fields.items()}
-        count, steps = next(iter(shapes.values()))
+        first = next(iter(results.values()))
+        steps = first.shape[1] if getattr(first, "ndim", 0) == 3 else 1
         if any(len(values) != steps for values in per_step.values()):
             raise InputError(f"The results have {steps} step(s). Give per_step as many values.")
-        given = [
-            as_inputs({**inputs, **{n: v[step] for n, v in per_step.items()}}, signature)
-            for step in range(steps if per_step else 1)
-        ]
-        if len({*shapes.values()}) > 1 or batches.batch_size(given[0]) not in (1, count):
+        schedule = as_schedule(inputs, steps, per_step, signature)
+        meshes = shapes_of(schedule.first, signature)
+        fields = {name: _by_step(results[name], layouts[name], name, meshes) for name in layouts}
+        shapes = {name: tuple(values.shape[:2]) for name, values in fields.items()}
+        count, given = batches.batch_size(fields), batches.batch_size(schedule.first)
+        if len({*shapes.values()}) > 1 or given not in (1, count):
             raise InputError(
-                f"The results have {shapes} samples and steps, and the inputs "
-                f"{batches.batch_size(given[0])} samples. Pass those of one call."
+                f"The results have {shapes} samples and steps, and the inputs {given} samples. "
+                "Pass those of one call."
             )
-        states = signature.stepping.states
-        if signature.motion and steps > 1 and not {*states.values()} <= fields.keys():
+        stepping = signature.stepping
+        by_step = [schedule.first | schedule.at(step) for step in range(steps)]
+        if fields.keys() >= {*stepping.results}:
+            states = [{name: x[:, step] for name, x in fields.items()} for step in range(steps)]
+            by_step = [own for _, own in stepping.replay(states, schedule)]
+        elif signature.motion and steps > 1:
             raise InputError(
-                f"The state of a roll-out may move the mesh. Pass {list(states.values())} too."
+                f"The state of a roll-out may move the mesh. Pass {stepping.results} too."
             )
-        by_step = []
-        for step in range(steps):
-            before = {n: fields[u][:, step - 1] for n, u in states.items() if step and u in fields}
-            own = given[step % len(given)] | before
-            by_step.append({name: x.expand(count, -1) for name, x in own.items()})
+        by_step = [{name: x.expand(count, -1) for name, x in own.items()} for own in by_step]
         is_rollout = any(getattr(values, "ndim", 0) == 3 for values in results.values())
         return cls(signature, layouts, fields, by_step, is_rollout)
 

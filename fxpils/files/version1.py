@@ -47,7 +47,15 @@ ADDED: dict[str, dict[str, Any]] = {
     "part": {"shape": None, "element": None, "is_complex": False},
     "nodes": {"submesh": None, "periodic": ()},
     "dirichlet": {"links": None, "expression": None},
-    "fields": {"physics": None, "outputs": {}, "motion": None, "moved_integrals": None},
+    "fields": {
+        "physics": None,
+        "outputs": {},
+        "motion": None,
+        "moved_integrals": None,
+        "starts": {},
+    },
+    "problem": {"histories": {}, "joint": []},
+    "test batch": {"series": {}},
     "measure": {"energy": None},
 }
 # The numbers that its networks had in their code.

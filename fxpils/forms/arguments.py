@@ -162,37 +162,19 @@ def whole_mesh(forms: Iterable[ufl.Form]) -> mesh.Mesh:
 
 
 def input_support(
-    name: str, forms: Iterable[BatchedForm], constraints: dict[str, Constraint]
+    name: str, forms: Iterable[BatchedForm], constraints: dict[str, Constraint], otherwise: int = 0
 ) -> np.ndarray:
-    """The dofs of an input that the forms or the Dirichlet conditions read."""
+    """The dofs of an input that the forms or the Dirichlet conditions read, or else so many."""
     read = [form.support(name) for form in forms]
     read += [c.supports[name] for c in constraints.values() if name in c.supports]
     support = union(read)
+    support = support if support.size else np.arange(otherwise)
     if not support.size:
         raise InputError(
             f"Nothing uses the input '{name}': it is in neither the form nor a boundary "
             "condition. Use it there, or remove the input."
         )
     return support
-
-
-def check_feedback(
-    feedback: Mapping[str, str], unknowns: dict[str, fem.Function], inputs: dict[str, Coefficient]
-) -> None:
-    for name, unknown in feedback.items():
-        if name not in inputs or unknown not in unknowns:
-            raise InputError(
-                f"feedback maps '{name}' to '{unknown}', but it should map one of the inputs "
-                f"{list(inputs)} to one of the unknowns {list(unknowns)}."
-            )
-        space = getattr(inputs[name], "function_space", None)
-        own = unknowns[unknown].function_space
-        if not (
-            space
-            and space.ufl_element() == own.ufl_element()
-            and np.array_equal(space.dofmap.list, own.dofmap.list)
-        ):
-            raise InputError(f"'{unknown}' feeds back into '{name}': put both in the same space.")
 
 
 def linear_residual(

@@ -53,7 +53,8 @@ class Realification:
             or any(map(_has_imaginary_part, data))
             or any(map(self._has_complex_data, forms))
         ):
-            self.complex_names |= {*unknowns, *feedback}
+            states = [name for name in feedback if _has_complex_dtype(self.originals[name])]
+            self.complex_names |= {*unknowns, *states}
         for name, original in self.originals.items():
             if name in self.complex_names and not _has_complex_dtype(original):
                 raise InputError(

@@ -1,8 +1,9 @@
 """Samples that come from the user's own function or array, or from two other distributions."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fxpils.core import batches
 from fxpils.core.problem import RowSampler, Sampler
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
@@ -79,6 +81,75 @@ class Empirical(Distribution):
     sampler_for = sampler
 
 
+class JointPart(Distribution):
+    """One input of a ``Joint``, with the distribution that it has on its own."""
+
+    def __init__(self, joint: "Joint", own: Distribution) -> None:
+        super().__init__(own.target)
+        self.joint, self._own, self.is_complex = joint, own, own.is_complex
+
+    def sampler(self, layout: Layout, periodic: tuple[int, ...] = ()) -> Sampler:
+        return self._own.sampler_for(layout, periodic)
+
+    sampler_for = sampler
+
+
+class Joint(Mapping[str, Distribution]):
+    """Several inputs that are drawn together, as in ``inputs={**fx.Joint(...), "f": ...}``.
+
+    Args:
+        targets: By name, the Function or Constant of each.
+        values: By the same names, arrays whose rows belong together, as ``Empirical`` takes them.
+            Or a ``function(count, rng)`` that returns ``count`` such rows.
+    """
+
+    def __init__(
+        self,
+        targets: Mapping[str, Target],
+        values: Mapping[str, ArrayLike] | Callable[[int, np.random.Generator], Mapping[str, Any]],
+    ) -> None:
+        if not isinstance(targets, Mapping) or not targets:
+            raise InputError("Joint takes its inputs by name, as in {'E': E, 'nu': nu}.")
+        self._targets, self._values = dict(targets), values
+        self._last: tuple[Any, Mapping[str, Any]] = None, {}
+        own: dict[str, Distribution]
+        if callable(values):
+            own = {name: Sampled(f, partial(self._draw, name)) for name, f in targets.items()}
+        else:
+            batches.check_names(values, targets, "joint input")
+            own = {name: Empirical(f, values[name]) for name, f in targets.items()}
+            if len(set((counts := {n: np.shape(x)[0] for n, x in values.items()}).values())) > 1:
+                raise InputError(f"The joint inputs have {counts} rows. Give each as many.")
+        self._parts = {name: JointPart(self, part) for name, part in own.items()}
+
+    def _draw(self, name: str, count: int, rng: np.random.Generator) -> Any:
+        """The inputs that get the same random numbers share one call."""
+        assert callable(self._values)
+        if (key := (count, rng.integers(2**63))) != self._last[0]:
+            drawn = self._values(count, np.random.default_rng(key[1]))
+            batches.check_names(drawn, self._targets, "joint input")
+            self._last = key, drawn
+        return self._last[1][name]
+
+    def __getitem__(self, name: str) -> Distribution:
+        return self._parts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+
+def joint_groups(inputs: Mapping[str, Distribution]) -> list[list[str]]:
+    """The names of the inputs that come from each ``Joint``."""
+    groups: dict[int, list[str]] = {}
+    for name, distribution in inputs.items():
+        if isinstance(distribution, JointPart):
+            groups.setdefault(id(distribution.joint), []).append(name)
+    return list(groups.values())
+
+
 class Complex(Distribution):
     """Complex values with independent real and imaginary parts. Both fill the same target."""
 
@@ -86,8 +157,10 @@ class Complex(Distribution):
 
     def __init__(self, real: Distribution, imaginary: Distribution) -> None:
         for part in real, imaginary:
-            if not isinstance(part, Distribution) or isinstance(
-                part, Complex | Sampled | Empirical
+            if (
+                not isinstance(part, Distribution)
+                or hasattr(part, "timing")
+                or isinstance(part, Complex | Sampled | Empirical | JointPart)
             ):
                 raise InputError(
                     f"Complex cannot combine a {type(part).__name__}. Give it two real "

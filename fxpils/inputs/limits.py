@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.neighbours import KDTree
@@ -256,24 +257,37 @@ def _draws(problem: DiscreteProblem, names: list[str]) -> Iterator[Fields]:
         yield {n: problem.samplers[n].draw(min(at_once, total - start), rng) for n in names}
 
 
+@dataclass
+class _Redrawn:
+    """A series whose odd rows are new at every step."""
+
+    sampler: Sampler
+    kept: Tensor
+    rng: np.random.Generator
+
+    def at(self, step: int | Tensor) -> Tensor:
+        even = torch.arange(len(self.kept))[:, None] % 2 == 0
+        return self.kept.where(even, self.sampler.draw(len(self.kept), self.rng))
+
+    def select(self, rows: Any) -> "_Redrawn":
+        return replace(self, kept=self.kept[rows])
+
+
 @torch.no_grad()
 def _roll_outs(
     problem: DiscreteProblem,
     predict: Callable[[Fields], Fields],
     summarise: Callable[[Fields], Fields],
 ) -> Fields:
-    """Each column's greatest value along each of some roll-outs. Half keep their other inputs."""
+    """Each column's greatest value along each of some roll-outs."""
     signature, rng = problem.signature, Stream.PREDICTIONS.generator(0, 0)
     count = int(np.clip(min(1024 / problem.horizon, NUMBERS_AT_ONCE / signature.size), 16, 256))
-    inputs, keeps = problem.sample(count, rng), torch.arange(count)[:, None] % 2 == 0
-
-    def drive(step: int, inputs: Fields) -> Fields:
-        fresh = problem.sample(count, rng) if step else inputs
-        kept = {name: inputs[name] for name in signature.stepping.states}
-        return {name: inputs[name].where(keeps, fresh[name]) for name in fresh} | kept
-
-    greatest = summarise(inputs)
-    for _, given in signature.stepping.run(predict, inputs, problem.horizon + 1, drive):
+    schedule = problem.schedule(count, rng)
+    if not problem.histories:  # Nothing says which inputs change, so in half of the rows all do.
+        others = [name for name in signature.inputs if name not in signature.stepping.states]
+        schedule.series = {n: _Redrawn(problem.samplers[n], schedule.first[n], rng) for n in others}
+    greatest = summarise(schedule.first)
+    for _, given in signature.stepping.run(predict, schedule, problem.horizon + 1):
         greatest = {name: new.fmax(greatest[name]) for name, new in summarise(given).items()}
     return greatest
 

@@ -73,7 +73,7 @@ def _candidates(survey: Survey) -> Iterator[list[str]]:
     """Sets of inputs, the largest first. Each has the Dirichlet data and the previous state."""
     signature = survey.signature
     needed = {
-        *signature.stepping.states,
+        *(name for name in signature.stepping.states if name not in signature.stepping.clocks),
         *(n for c in signature.constraints.values() for n in c.sources),
     }
     coefficients = survey.solver.reads if survey.is_linear else set()
@@ -90,7 +90,10 @@ class _HomogeneityTest:
     def __init__(self, problem: DiscreteProblem, scales: dict[str, Scale]) -> None:
         rng, count = Stream.CALIBRATION.generator(), len(FACTORS)
         self._problem, self._fields = problem, problem.sample(count, rng)
-        for name, layout in problem.signature.unknowns.items():
+        signature = problem.signature
+        # A state may start from rest, where every power of it looks alike.
+        states = {name: signature.inputs[name] for name in signature.stepping.states}
+        for name, layout in (signature.unknowns | states).items():
             noise = torch.from_numpy(rng.standard_normal((count, layout.view.size)))
             self._fields[name] = Scaling(layout, scales).restore(noise)
         self._plain = self._residual(self._fields)

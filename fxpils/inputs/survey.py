@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.inputs.scales import Scale, input_scales, is_flat, levels, unknown_scales
+from fxpils.inputs.spread import spread_roll_outs
 
 FIRST_SOLVES, MOST_SOLVES = 4, 32
 UNREPRESENTATIVE = 1e-3
@@ -122,27 +123,37 @@ def take_survey(
 ) -> Survey:
     """The scales, with the few solves or roll-outs that gave them as the responses."""
     signature, inputs = problem.signature, problem.many(Stream.SURVEY.generator())
-    loads, parts, stepping = screen.check(inputs), signature.stacked_parts(), signature.stepping
+    loads, stepping = screen.check(inputs), signature.stepping
+    if stepping:
+        states, given = stepping.visited(solver.solve, spread_roll_outs(problem), problem.horizon)
+        last = (batches.select(fields, slice(-FIRST_SOLVES, None)) for fields in (states, given))
+        after = signature.advance(*last)
+        inputs |= {name: torch.cat([given[name], after[name]]) for name in stepping.states}
+        for name, timing in problem.histories.items():
+            if timing.start is not None:
+                inputs[name] = torch.cat([inputs[name], torch.from_numpy(timing.start)[None]])
+    else:
+        states, given = _first_solves(signature, solver, screen, inputs, loads)
+    first = (batches.select(fields, slice(FIRST_SOLVES)) for fields in (states, given))
+    parts, stacked = signature.stacked_parts(), signature.stack(states).numpy()
+    scales = input_scales(signature, inputs)
+    scales |= unknown_scales(parts, stacked, cache(partial(uncertainty, *first)))
+    responses = Responses(given, states, len(stacked) // problem.horizon, {})
+    return Survey(problem, solver, scales, responses, solver.reads.isdisjoint(signature.unknowns))
 
-    def solved(rows: list[int]) -> tuple[Fields, Fields]:
-        return stepping.visited(solver.solve, batches.select(inputs, rows), problem.horizon)
 
+def _first_solves(
+    signature: Signature, solver: Solver, screen: Screening, inputs: Fields, loads: Tensor
+) -> tuple[Fields, Fields]:
+    """Solutions and their inputs: of the first few samples, and of any that differ in kind."""
     rows = list(range(FIRST_SOLVES))
-    states, given = solved(rows)
-    first = batches.select(states, rows), batches.select(given, rows)
-    if any(is_flat(part, signature.stack(states).numpy()) for part in parts):
+    states = solver.solve(batches.select(inputs, rows))
+    if any(is_flat(part, signature.stack(states).numpy()) for part in signature.stacked_parts()):
         # A load that is seldom on may hide behind a steady one, which a solution balances.
         loads = screen.loads(inputs, batches.select(states, [0]))
     if overlooked := _overlooked(loads):
-        pairs = zip((states, given), solved(overlooked), strict=True)
-        (states, given), rows = map(batches.concatenate, pairs), rows + overlooked
-    for name, unknown in stepping.states.items():
-        inputs[name] = torch.cat([inputs[name][rows], states[unknown]])
-    stacked = signature.stack(states).numpy()
-    scales = input_scales(signature, inputs)
-    scales |= unknown_scales(parts, stacked, cache(lambda: uncertainty(*first)))
-    responses = Responses(given, states, len(rows), {})
-    return Survey(problem, solver, scales, responses, solver.reads.isdisjoint(signature.unknowns))
+        states = batches.concatenate([states, solver.solve(batches.select(inputs, overlooked))])
+    return states, batches.select(inputs, rows + overlooked)
 
 
 def _overlooked(loads: Tensor) -> list[int]:

@@ -41,7 +41,16 @@ class UniformSampler(Sampler):
     fixed: np.ndarray | None = None
 
     def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        low, high, share = self.low, self.high, rng.random((count, len(self.low)))
+        return self.at(rng.random((count, len(self.low))))
+
+    def extremes(self, count: int, rng: np.random.Generator) -> Tensor:
+        corners = rng.integers(2, size=(count, len(self.low)))
+        corners[:1], corners[1:2] = 1, 0
+        return self.at(corners)
+
+    def at(self, share: np.ndarray) -> Tensor:
+        """The values with each number that far along its range, ``(count, numbers)``."""
+        low, high = self.low, self.high
         numbers = low * (high / low) ** share if self.log else low + (high - low) * share
         values = numbers.take(self.index, axis=1)
         if self.fixed is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fxpils.core import batches
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.core.stepping import Schedule
 from fxpils.inputs.scales import Scale, levels, relative, relative_gradients, squared_units
 from fxpils.operator import Operator
 from fxpils.ranks import Ranks
@@ -19,7 +20,7 @@ from fxpils.training.outputs import Measured, measure, output_metrics
 # An error above this fraction of the variation between samples is no better than a mean field.
 FAILURE = 0.5
 
-Case = tuple[Fields, list[Fields]]
+Case = tuple[Schedule, list[Fields]]
 """A batch of inputs, and its reference solution after each time step."""
 
 
@@ -126,13 +127,14 @@ def evaluate(
     errors, references, spreads, slopes, rises, example = [], [], [], [], [], None
     resting, measured = [], []
     sums: Any = 0
-    for inputs, states in cases:
+    for schedule, states in cases:
+        inputs = schedule.first
         exact = torch.stack([signature.stack(state) for state in states], dim=1)
         # Unlike ``rollout``, this goes on however far a state strays.
-        steps = list(signature.stepping.run(operator.predict_in_chunks, inputs, len(states)))
+        steps = list(signature.stepping.run(operator.predict_in_chunks, schedule, len(states)))
         predicted = torch.stack([signature.stack(state) for state, _ in steps], dim=1)
-        given = [inputs, *(signature.stepping.advance(state, inputs) for state in states[:-1])]
-        solved = list(zip(states, given, strict=True))
+        solved = list(signature.stepping.replay(states, schedule))
+        given = [own for _, own in solved]
         outputs = _outputs(signature, steps), _outputs(signature, solved)
         measured.append(measure(signature, *outputs, given))
         if example is None:

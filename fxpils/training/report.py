@@ -71,7 +71,7 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
                 if references.states:
                     keys.append({n: row_keys(x.numpy()) for n, x in references.inputs.items()})
                     sizes.append(_sizes(references.inputs))
-                    yield references.inputs, references.states
+                    yield references.schedule, references.states
                 advance(done / len(mine), f"{count} samples against finite-element solves")
 
     evaluation = evaluate(trainer.operator, cases(), ranks) if count else None
