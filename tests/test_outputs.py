@@ -59,9 +59,14 @@ def test_a_continuous_space_takes_the_mean_of_the_cells_at_a_node():
     close(evaluated(s, {"slope": (s.c * s.f.dx(0), s.V)})[1]["slope"], means)
 
 
-def test_a_magnitude_of_zero_leaves_the_derivatives_finite():
+@pytest.mark.parametrize("measure", [1, dx], ids=["field", "functional"])
+@pytest.mark.parametrize("root", [ufl.sqrt, lambda x: x**0.5], ids=["sqrt", "power"])
+def test_a_magnitude_of_zero_leaves_the_derivatives_finite(root, measure):
     s = setting()
-    problem, _ = evaluated(s, {"size": ufl.sqrt(s.u**2 + inner(grad(s.u), grad(s.u)))})
+    size = root(s.u**2 + inner(grad(s.u), grad(s.u)))
+    problem, results = evaluated(s, {"size": size * measure})
+    if measure is dx:
+        close(results["size"], [scalar(size * dx)])
     u = torch.zeros(1, s.u.x.array.size, dtype=torch.float64)
     u[0, 0] = 1
     problem.evaluate({"u": u.requires_grad_()}, {"k": 1, "c": 1})["size"].max().backward()

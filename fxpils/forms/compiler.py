@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,6 +11,9 @@ import ufl
 from dolfinx import fem, mesh
 from ufl.algorithms import compute_form_data
 from ufl.algorithms.check_arities import ArityMismatch, check_form_arity
+from ufl.algorithms.map_integrands import map_integrand_dags
+from ufl.classes import Expr, RealValue
+from ufl.corealg.multifunction import MultiFunction
 
 from fxpils.core.cells import Nodes
 from fxpils.core.maps import SparseMap, Table
@@ -61,7 +65,7 @@ def discretize(
             if not isinstance(part, ufl.classes.Zero):
                 integrals[kind].append(integral.reconstruct(integrand=part))
 
-    by_factor: dict[ufl.core.expr.Expr, BatchedForm]
+    by_factor: dict[Expr, BatchedForm]
     by_factor = defaultdict(lambda: BatchedForm(Table(np.zeros(size)), []))
     total = by_factor[FIXED.factor]
     others: list[Integral] = []
@@ -119,9 +123,7 @@ def _quadrature_terms(
             yield quadrature_term(integral.integrand(), varying, sides, weights, size)
 
 
-def _factor_term(
-    factor: ufl.core.expr.Expr, form: ufl.Form, varying: dict[str, Variable]
-) -> Integral:
+def _factor_term(factor: Expr, form: ufl.Form, varying: dict[str, Variable]) -> Integral:
     """An expression in Constants, as a functional with one point of unit weight."""
     domain, first = mesh_of(form), np.zeros(1, int)
     anywhere = Side(domain, first, None, np.zeros((1, 1, domain.topology.dim)), first)
@@ -145,6 +147,26 @@ def _check(form: ufl.Form, varying: dict[str, Variable]) -> None:
         raise InputError(
             f"One Function or Constant has several of the names {list(varying)}. Name each once."
         )
+
+
+def with_guarded_roots(item: Any) -> Any:
+    """A form or an expression whose roots have the derivative zero at zero.
+
+    A speed or an equivalent stress of zero, as on a wall, would make all derivatives NaN.
+    """
+    return map_integrand_dags(_GuardedRoots(), item)
+
+
+class _GuardedRoots(MultiFunction):
+    expr = MultiFunction.reuse_if_untouched
+
+    def sqrt(self, node: Expr, square: Expr) -> Expr:
+        return ufl.conditional(ufl.eq(square, 0), 0, ufl.sqrt(square))
+
+    def power(self, node: Expr, base: Expr, exponent: Expr) -> Expr:
+        power = self.reuse_if_untouched(node, base, exponent)
+        is_root = isinstance(exponent, RealValue) and 0 < float(exponent) < 1
+        return ufl.conditional(ufl.eq(base, 0), 0, power) if is_root else power
 
 
 @dataclass
@@ -179,7 +201,7 @@ class Scope:
                 "unknown Function, such as ufl.inner(u, u) * ufl.dx."
             )
         self.require_variable(form, what)
-        parts = self.real.functional(pinned(form))
+        parts = map(with_guarded_roots, self.real.functional(pinned(form)))
         return [discretize(part, self.varying, self.entity_maps) for part in parts]
 
     def require_variable(self, form: ufl.Form, what: str) -> None:

@@ -13,14 +13,12 @@ from ufl.algorithms.apply_derivatives import apply_derivatives
 from ufl.algorithms.apply_function_pullbacks import apply_function_pullbacks
 from ufl.algorithms.apply_geometry_lowering import apply_geometry_lowering
 from ufl.classes import Expr
-from ufl.corealg.map_dag import map_expr_dag
-from ufl.corealg.multifunction import MultiFunction
 
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.residual import BatchedForm, mapped
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.errors import InputError
-from fxpils.forms.compiler import Scope
+from fxpils.forms.compiler import Scope, with_guarded_roots
 from fxpils.forms.displacement import meshes_of
 from fxpils.forms.measures import cells_in
 from fxpils.forms.points import Side
@@ -153,19 +151,10 @@ def home_of(expression: Expr) -> mesh.Mesh | None:
 
 
 def lowered(expression: Expr) -> Expr:
-    expression = apply_function_pullbacks(map_expr_dag(_GuardedRoots(), expression))
+    expression = apply_function_pullbacks(with_guarded_roots(expression))
     for _ in range(2):  # Derivatives of the geometry bring in more of it.
         expression = apply_derivatives(apply_geometry_lowering(expression, (classes.Jacobian,)))
     return expression
-
-
-class _GuardedRoots(MultiFunction):
-    """A speed or an equivalent stress of zero, as on a wall, would make all derivatives NaN."""
-
-    expr = MultiFunction.reuse_if_untouched
-
-    def sqrt(self, node: Expr, square: Expr) -> Expr:
-        return ufl.conditional(ufl.eq(square, 0), 0, ufl.sqrt(square))
 
 
 def _check_quadrature(function: fem.Function, points: np.ndarray) -> None:
