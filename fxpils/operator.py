@@ -214,7 +214,8 @@ class Operator(nn.Module):
         draws a ``RangeWarning``.
         """
         moved = self.moved(problem)
-        if found := "; ".join(differences(self.signature, moved.signature)):
+        ranges = {name: (scale.low, scale.high) for name, scale in self.scales.items()}
+        if found := "; ".join(differences(self.signature, moved.signature, ranges)):
             self._object(
                 f"The operator was trained on another problem: here {found}. Train it further on "
                 "this one with fx.train(problem, model=operator).",

@@ -18,6 +18,7 @@ import fxpils as fx
 from fxpils.core.folds import Folds
 from fxpils.core.restriction import mask_of, on_columns, on_rows
 from tests.mesh_tools import SQUARE, written
+from tests.operators import untrained
 
 PLATE = """
 SetFactory("OpenCASCADE");
@@ -236,6 +237,22 @@ def test_shapes_are_stored_and_predicted_without_gmsh(plate, tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", PREDICT, tmp_path / "run"], text=True)
     expected = operator({"radius": 0.25, "outline": 0.01})["rim"].item()
     assert float(printed) == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_operator_is_moved_only_to_a_mesh_that_moves_alike(parametric, free_form, plate):
+    def shaped(ranges):
+        source = plate.parameter("radius") / plate.parameter("size")
+        return heated(plate, uniform(plate, ranges), source)
+
+    operator = untrained(parametric)
+    operator.on(parametric)
+    with pytest.raises(fx.RangeError, match=r"moves in another way.*fx\.train"):
+        operator.on(shaped(RANGES | {"radius": (0.18, 0.22), "along": (0, 0.05)}))
+    operator = untrained(free_form)
+    operator.on(free_form)
+    top = fx.BoundedField(plate.boundary_motion("top"), 0.2, -0.05, 0.05)
+    with pytest.raises(fx.RangeError, match="moves in another way"):
+        operator.on(heated(plate, {"outline": top}))
 
 
 @pytest.mark.filterwarnings("ignore:.*barely beats")

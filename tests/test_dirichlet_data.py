@@ -122,6 +122,20 @@ def test_solves_and_stored_operators_have_them(tmp_path):
         operator.on(harmonic(4, rate=2))
 
 
+@pytest.mark.parametrize("element", [P2, ("RT", 2)])
+def test_an_operator_is_not_moved_to_a_problem_with_the_values_on_another_side(element):
+    def driven(n, side):
+        V = fem.functionspace(square(n), element)
+        c, y = fem.Constant(V.mesh, 1.0), ufl.SpatialCoordinate(V.mesh)[1]
+        inlet = fx.dirichletbc([c * (1 + y), 0], located(V, lambda x: np.isclose(x[0], side)), V)
+        return holding(V, [fx.dirichletbc([0, 0], located(V), V), inlet], {"c": c})
+
+    operator = untrained(driven(4, 0))
+    operator.on(driven(7, 0))
+    with pytest.raises(fx.RangeError, match="other Dirichlet conditions"):
+        operator.on(driven(7, 1))
+
+
 def test_bad_values_are_refused():
     V = fem.functionspace(square(2), P2)
     u, a, dofs = fem.Function(V), fem.Constant(V.mesh, np.ones(2)), located(V)

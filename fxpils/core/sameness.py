@@ -1,21 +1,30 @@
 """Whether two meshes carry the same problem, as far as the coarser one can tell."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+import torch
 
-from fxpils.core.cells import Nodes
+from fxpils.core.cells import Nodes, transfer
+from fxpils.core.lattice import in_unit_box
 from fxpils.core.neighbours import KDTree
+from fxpils.core.outputs import DISPLACEMENT
+from fxpils.core.residual import Integral
 from fxpils.core.signature import Physics, Signature
-from fxpils.core.spaces import nodes_of
+from fxpils.core.spaces import Fields, nodes_of
 
 # In the sizes of a facet. A sixth of a circle strays 0.13 from its chord.
 BOUNDARY_GAP = 0.2
 REGION_GAP = 0.75
 ROUNDING = 1e-6
+MOTION_GAP = 2e-3  # Of the displacement. Gradients change by about that share.
+PROBES = 4
+
+Ranges = Mapping[str, tuple[np.ndarray, np.ndarray]]
+"""For each part of an input, the least and the greatest value of each component."""
 
 
-def differences(old: Signature, new: Signature) -> Iterator[str]:
+def differences(old: Signature, new: Signature, ranges: Ranges) -> Iterator[str]:
     """Each way in which the problems differ, in words. Their fields must have the same parts."""
     if not _is_same_domain(old.mesh, new.mesh):
         yield "the domain has another shape, size or position"
@@ -24,8 +33,14 @@ def differences(old: Signature, new: Signature) -> Iterator[str]:
         yield f"the feedback is {new.feedback}, not {old.feedback}"
     if old.mesh.periodic != new.mesh.periodic:
         yield f"the periodic axes are {new.mesh.periodic}, not {old.mesh.periodic}"
+    probes = [_probes(signature, old.mesh, ranges) for signature in (old, new)]
+    if not _is_same_motion(old, new, probes):
+        yield (
+            "the mesh moves in another way (the inside follows parameters and free-form boundaries "
+            "differently on each mesh, and for each range)"
+        )
     for name in old.unknowns:
-        if not _is_same_dirichlet(name, old, new):
+        if not _is_same_dirichlet(name, old, new, probes):
             yield f"'{name}' has other Dirichlet conditions"
     if old.physics and new.physics:  # Files of version 1 have none.
         yield from _other_physics(old.physics, new.physics, old.mesh.tdim)
@@ -82,21 +97,53 @@ def _sizes(points: np.ndarray) -> np.ndarray:
     return np.linalg.norm(np.ptp(points, axis=1), axis=1)
 
 
-def _is_same_dirichlet(name: str, old: Signature, new: Signature) -> bool:
+def _probes(signature: Signature, box: Nodes, ranges: Ranges) -> Fields:
+    """Smooth inputs within those ranges, which are the same on any mesh."""
+    rng, inputs = np.random.default_rng(0), {}
+    for name, layout in signature.inputs.items():
+        dofs = np.empty((PROBES, layout.size))
+        for part in layout.parts:
+            (low, high), nodes = ranges[part.name], part.view.nodes
+            phases = rng.uniform(0, 2 * np.pi, (PROBES, 1, len(low)))
+            if nodes:
+                phases = phases + 3 * in_unit_box(box, nodes.points).sum(axis=1, keepdims=True)
+            dofs[:, part.dofs] = part.to_dofs(low + (high - low) * (1 + np.cos(phases)) / 2)
+        inputs[name] = torch.from_numpy(dofs)
+    return signature.placed(inputs)
+
+
+def _is_same_motion(old: Signature, new: Signature, probes: list[Fields]) -> bool:
+    """A network has learnt each node's value where the old motion took that node."""
+    if not (old.motion and new.motion):
+        return old.motion is new.motion
+    if all(isinstance(term, Integral) for term in (*old.motion.terms, *new.motion.terms)):
+        return True  # A user's expression is compared with the form.
+    moved = [(s.mesh, x[DISPLACEMENT].numpy()) for s, x in zip((old, new), probes, strict=True)]
+    (coarser, ours), (finer, theirs) = sorted(moved, key=lambda pair: len(pair[0].points))
+    to_coarser = transfer(finer, finer, coarser)
+    gaps = ours - [(to_coarser @ x.reshape(finer.points.shape)).ravel() for x in theirs]
+    return bool(np.linalg.norm(gaps) <= MOTION_GAP * np.linalg.norm(ours))
+
+
+def _is_same_dirichlet(name: str, old: Signature, new: Signature, probes: list[Fields]) -> bool:
     if old.constraints[name].sources.keys() != new.constraints[name].sources.keys():
         return False
+    data = (_dirichlet(name, *pair) for pair in zip((old, new), probes, strict=True))
     return all(
         _is_same_region([ours[0], theirs[0]], old.mesh, new.mesh)
         and _is_same_field(old.mesh.tdim - 1, ours, theirs)
-        for ours, theirs in zip(_dirichlet(name, old), _dirichlet(name, new), strict=True)
+        for ours, theirs in zip(*data, strict=True)
     )
 
 
-def _dirichlet(name: str, signature: Signature) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _dirichlet(
+    name: str, signature: Signature, probes: Fields
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each component, its fixed nodes, with their values and whether each input adds to it."""
     constraint = signature.constraints[name]
     given = [np.diff(source.matrix.indptr) for _, source in sorted(constraint.sources.items())]
-    data = np.column_stack([constraint.values.values, *given])
+    varying = constraint.expression(probes)[0].numpy() if constraint.expression else 0
+    data = np.column_stack([constraint.values.values + varying, *given])
     for part in signature.unknowns[name].parts:
         linked = ~constraint.free[part.dofs].all(axis=1) & bool(constraint.links)
         sliding = linked * constraint.free[part.dofs].sum(axis=1)
