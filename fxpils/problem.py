@@ -24,6 +24,7 @@ from fxpils.forms.auxiliary import auxiliary_maps
 from fxpils.forms.compiler import Scope, discretize
 from fxpils.forms.complex import Realification
 from fxpils.forms.constraints import Boundary, Condition
+from fxpils.forms.designs import check_fixed_parameters
 from fxpils.forms.expressions import as_expression, summed
 from fxpils.forms.features import boundary_features
 from fxpils.forms.feedback import (
@@ -181,6 +182,7 @@ class Problem(BaseProblem):
             joint_groups(drawn),
         )
 
+        check_fixed_parameters([*given, *data, *reported], self.inputs.values())
         coefficients = other_coefficients([*given, *data, *reported], real.originals)
         self.held_fixed = [*coefficients, *boundary.held_fixed()]
         self._frozen = Frozen(

@@ -150,6 +150,10 @@ def test_a_parameter_that_is_no_input_moves_nothing(plate):
     plate.parameter("spare").value = 3
     with pytest.raises(fx.InputError, match="'spare' was set to 3, but the mesh has 1"):
         heated(plate, {"c": fx.Uniform(c, 1, 2)}, c * plate.parameter("spare"))
+    s = heat(plate, c)
+    with pytest.raises(fx.InputError, match="'spare' was set to 3"):
+        outputs = {"nominal": s.u / plate.parameter("spare")}
+        fx.Problem(s.F, s.u, s.bcs, {"c": fx.Uniform(c, 1, 2)}, outputs=outputs)
 
 
 @pytest.mark.parametrize("kind", ["parametric", "free_form"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import ufl
 from dolfinx.mesh import Mesh
 
 from fxpils.core.cells import Nodes
@@ -72,9 +73,9 @@ def design_terms(
     return terms
 
 
-def check_fixed_parameters(constants: Iterable[Any]) -> None:
+def check_fixed_parameters(forms: Iterable[ufl.Form], inputs: Iterable[Any]) -> None:
     """Those that are no inputs must agree with the mesh."""
-    for c in constants:
+    for c in {c for form in forms for c in form.constants()}.difference(inputs):
         if isinstance(c, Parameter) and c.value != (meshed := c.source.script.values[c.variable]):
             raise InputError(
                 f"Parameter '{c.variable}' was set to {float(c.value.real):g}, but the mesh has "

@@ -18,7 +18,7 @@ from fxpils.core.signature import Signature
 from fxpils.core.spaces import Part, nodes_of
 from fxpils.errors import InputError
 from fxpils.forms.compiler import Scope, discretize
-from fxpils.forms.designs import check_fixed_parameters, design_terms
+from fxpils.forms.designs import design_terms
 from fxpils.forms.displacement import Displacement, meshes_of
 from fxpils.forms.expressions import at_points, scalars, summed
 from fxpils.forms.sources import PointSource
@@ -44,7 +44,6 @@ def find_displacement(
     terms = [] if expression is None else _expression_terms(expression, unknowns, scope)
     marks = chain(marks, integral_marks(geometry, forms, unknowns))
     targets = {name: originals[name] for name in samplers}
-    check_fixed_parameters({c for form in forms for c in form.constants()} - {*targets.values()})
     terms += design_terms(scope.domain, geometry, targets, samplers, marks)
     if not terms:
         return None
