@@ -115,6 +115,7 @@ def test_a_fixed_coefficient_of_an_output_is_frozen():
         (lambda s: {"q": s.f**2}, "'q' has none of the problem's unknowns or inputs"),
         (lambda s: {"q": (grad(s.u), s.V)}, "space of its own shape"),
         (lambda s: {"q": lambda u: u}, "Give a UFL expression"),
+        (lambda s: {"q": [s.u, s.k]}, "Join expressions with ufl.as_vector"),
         (lambda s: {"q": fem.form(s.u * dx)}, "compiled"),
     ],
 )

@@ -172,7 +172,8 @@ def input_support(
     if not support.size:
         raise InputError(
             f"Nothing uses the input '{name}': it is in neither the form nor a boundary "
-            "condition. Use it there, or remove the input."
+            "condition. Use it there, or remove the input. If only an output reads it, apply it to "
+            "that result yourself."
         )
     return support
 

@@ -52,6 +52,12 @@ def compile_outputs(
             forms += listed
             continue
         expression, where = _placed(given)
+        if isinstance(expression, list | tuple):
+            raise InputError(
+                f"The output '{name}' is neither a list of functionals nor (expression, V) with a "
+                "function space. Join expressions with ufl.as_vector, and conditions with "
+                "fx.reaction([bc, ...]), or give each a name of its own."
+            )
         expression = as_expression(expression, f"The output '{name}'")
         forms.append(summed(expression, scope.domain))
         scope.require_variable(forms[-1], f"The output '{name}'")
