@@ -171,3 +171,18 @@ def test_the_input_is_never_replaced(capsys):
     with pytest.raises(SystemExit):
         run(["predict", ".", "in.csv", "in.csv", "--overwrite"])
     assert "read by this" in capsys.readouterr().err and Path("in.csv").read_text() == CLEAN
+
+
+def test_a_uniform_flux_stays_uniform_on_each_rows_mesh():
+    V, W = (fem.functionspace(domain, e) for domain in [square()] for e in (("P", 1), ("RT", 1)))
+    u, w, v, c = fem.Function(V), fem.Function(W), ufl.TestFunction(V), fem.Constant(V.mesh, 0.0)
+    problem = fx.Problem(
+        (u - w[0]) * v * ufl.dx,
+        u,
+        inputs={"c": fx.Uniform(c, 0, 1), "w": fx.GaussianField(w, 0.5)},
+        outputs={"flow": w[0] * ufl.dx},
+        displacement=c * ufl.SpatialCoordinate(V.mesh),
+    )
+    surveyed(problem).save("operator.h5")
+    flows = predict("c,w[0],w[1]\n0,0.5,0\n1,0.25,0.5\n")["flow"]
+    assert [*map(float, flows)] == pytest.approx([0.5, 0.25 * 4])

@@ -179,11 +179,14 @@ def _from_table(table: tables.Table, signature: Signature, at_once: int) -> Iter
     unread = iter(table)
     while rows := list(itertools.islice(unread, at_once)):
         numbers = torch.tensor([row.numbers for row in rows], dtype=torch.float64)
-        inputs = {
-            name: signature.inputs[name].to_dofs(own[:, views[name].component_of_dofs])
-            for name, own in zip(views, numbers.split(counts, dim=1), strict=True)
-        }
-        yield Samples(inputs, rows=rows)
+        inputs: dict[str, Any] = {}
+        for name, own in zip(views, numbers.split(counts, dim=1), strict=True):
+            if signature.motion and (layout := signature.inputs[name]).view is not layout:
+                # The dofs of a uniform field then depend on each row's shape.
+                inputs[name] = list(layout.to_complex(own))
+            else:
+                inputs[name] = signature.inputs[name].to_dofs(own[:, views[name].component_of_dofs])
+        yield Samples(as_inputs(inputs, signature), rows=rows)
 
 
 def _from_arrays(job: Job, target: Path) -> Samples:
