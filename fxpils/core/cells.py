@@ -190,15 +190,15 @@ def transfer(mesh: Nodes, nodes: Nodes, target: Nodes) -> sp.csr_array:
     cells, best = np.zeros(len(inside), np.int64), np.full(len(inside), np.inf)
     for candidates in tree.query(inside, range(1, count + 1))[1].T:
         lost = np.flatnonzero(best > 1e-9)
-        x = _pull_back(mesh, candidates[lost], inside[lost])
+        x = pull_back(mesh, candidates[lost], inside[lost])
         beyond = x.sum(axis=1) if mesh.is_simplex else x.max(axis=1)
         distance = np.maximum(-x.min(axis=1), beyond - 1)
         nearer = distance < best[lost]
         cells[lost[nearer]], best[lost[nearer]] = candidates[lost[nearer]], distance[nearer]
-    return nodes.matrix(cells, nodes.basis(_pull_back(mesh, cells, target.points)))
+    return nodes.matrix(cells, nodes.basis(pull_back(mesh, cells, target.points)))
 
 
-def _pull_back(mesh: Nodes, cells: np.ndarray, points: np.ndarray) -> np.ndarray:
+def pull_back(mesh: Nodes, cells: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Each point's reference coordinates in its cell, by Gauss–Newton steps."""
     corners = mesh.points[mesh.cells[cells]] - points[:, None]
     x = np.tile(mesh.reference.mean(axis=0), (len(cells), 1))

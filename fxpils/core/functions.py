@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from fxpils.core.cells import Nodes, _pull_back
+from fxpils.core.cells import Nodes, pull_back
 from fxpils.core.neighbours import KDTree
 from fxpils.errors import InputError
 
@@ -102,7 +102,7 @@ class Source:
         for some in np.array_split(np.arange(len(points)), 1 + len(points) // POINTS_AT_ONCE):
             near = geometry.compute_collisions_points(tree, self._padded(points[some]))
             owners, candidates = some.repeat(np.diff(near.offsets)), near.array
-            x = _pull_back(mesh, candidates, points[owners]).clip(0, 1)
+            x = pull_back(mesh, candidates, points[owners]).clip(0, 1)
             x /= x.sum(axis=1, keepdims=True).clip(min=1) if mesh.is_simplex else 1
             distances = np.linalg.norm(self._push_forward(candidates, x) - points[owners], axis=1)
             order = np.lexsort((distances, owners))
@@ -117,7 +117,7 @@ class Source:
             offsets = space.tabulate_dof_coordinates()[dofs] - self._padded(points)[:, None]
             nearest = dofs[np.arange(len(dofs)), np.square(offsets).sum(axis=2).argmin(axis=1)]
             return function.x.array.reshape(-1, space.dofmap.bs)[nearest]
-        points = self._push_forward(cells, _pull_back(self._mesh, cells, points))
+        points = self._push_forward(cells, pull_back(self._mesh, cells, points))
         return function.eval(self._padded(points), cells).reshape(len(points), -1)
 
     def _push_forward(self, cells: np.ndarray, reference: np.ndarray) -> np.ndarray:

@@ -81,6 +81,13 @@ def at_points(
     return BatchedForm(Table(np.zeros(size)), [term])
 
 
+def anywhere(components: list[Expr], scope: Scope) -> BatchedForm:
+    """The same for expressions in Constants, which need only one point."""
+    cell, point = np.zeros(1, int), np.zeros((1, scope.domain.topology.dim))
+    rows = np.arange(len(components))[None, None]
+    return at_points(components, scope, scope.domain, cell, point, rows, rows.size)
+
+
 def side_of(
     expression: Expr, scope: Scope, domain: mesh.Mesh, cells: np.ndarray, reference: np.ndarray
 ) -> Side:

@@ -20,8 +20,8 @@ from fxpils.core.spaces import numbers
 from fxpils.errors import InputError
 from fxpils.forms.compiler import Scope
 from fxpils.forms.expressions import (
+    anywhere,
     as_expression,
-    at_points,
     home_of,
     interpolant,
     scalars,
@@ -106,10 +106,7 @@ def _functionals(name: str, forms: list[ufl.Form], scope: Scope) -> Output:
 def _uniform(name: str, expression: Expr, scope: Scope) -> Output:
     """An expression in Constants."""
     components, is_complex = scalars(expression, scope)
-    cell, point = np.zeros(1, int), np.zeros((1, scope.domain.topology.dim))
-    rows = np.arange(len(components))[None, None]
-    form = at_points(components, scope, scope.domain, cell, point, rows, rows.size)
-    return Output(numbers(name, expression.ufl_shape, is_complex), form)
+    return Output(numbers(name, expression.ufl_shape, is_complex), anywhere(components, scope))
 
 
 def _own_space(expression: Expr) -> fem.FunctionSpace | None:

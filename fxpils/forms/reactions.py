@@ -25,7 +25,7 @@ from fxpils.forms.compiler import Scope
 from fxpils.forms.conditions import Relation
 from fxpils.forms.constraints import Condition, dofs_of, owners_of
 from fxpils.forms.dirichlet import unrolled
-from fxpils.forms.expressions import at_points, scalars
+from fxpils.forms.expressions import anywhere, scalars
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +171,5 @@ def _scaled(name: str, factor: ufl.core.expr.Expr, form: BatchedForm, scope: Sco
     components, is_complex = scalars(factor, scope)
     if is_complex:
         raise InputError(f"The factor of the reaction '{name}' is complex. Use a real one.")
-    cell, point = np.zeros(1, int), np.zeros((1, scope.domain.topology.dim))
-    (term,) = at_points(components, scope, scope.domain, cell, point, cell[None, None], 1).terms
+    (term,) = anywhere(components, scope).terms
     return BatchedForm(Table(0 * form.vector.values), [ScaledTerm(term, form)])  # type: ignore[arg-type]
