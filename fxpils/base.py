@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import cast
 
 import torch
@@ -26,7 +26,7 @@ from fxpils.core.problem import (
 from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
-from fxpils.core.stepping import Listed, Schedule, check_roll_out
+from fxpils.core.stepping import STEP_TOLERANCE, Listed, Schedule, check_roll_out
 from fxpils.core.system import System
 from fxpils.errors import InputError, SolveError
 from fxpils.inputs.folding import FoldCheck
@@ -64,16 +64,19 @@ class BaseProblem(ABC):
         """An offset and a scale for each part."""
         return self.survey().scales
 
-    def solve(self, inputs: Given, guess: Given | None = None) -> Fields:
-        """The finite-element solution of each sample, in float64, from ``guess`` if given."""
+    def solve(
+        self, inputs: Given, guess: Given | None = None, tolerance: float | None = None
+    ) -> Fields:
+        """The finite-element solution of each sample, in float64, from ``guess`` if given.
+
+        With a ``tolerance``, the samples are solved together, each to that relative L² error.
+        """
+        _check_tolerance(tolerance)
         unguessed = dict.fromkeys(self.signature.unknowns, 0.0)
         start, inputs = self.on_host(unguessed if guess is None else guess, inputs)
-        solution = self._solve(inputs, None if guess is None else start)
-        return batches.to_complex(solution, self.signature.unknowns)
-
-    def _solve(self, inputs: Fields, guess: Fields | None = None) -> Fields:
         self._folds.require_none(inputs)
-        return self.solver.solve(inputs, guess)
+        solution = self.solver.solve(inputs, None if guess is None else start, tolerance)
+        return batches.to_complex(solution, self.signature.unknowns)
 
     @cached_property
     def _folds(self) -> FoldCheck:
@@ -83,13 +86,17 @@ class BaseProblem(ABC):
         """The Jacobian, averaged over a batch."""
         return self.solver.linearize(*self.on_host(solution, inputs))
 
-    def trajectory(self, inputs: Given, steps: int, per_step: PerStep = None) -> list[Fields]:
+    def trajectory(
+        self, inputs: Given, steps: int, per_step: PerStep = None, tolerance: float | None = None
+    ) -> list[Fields]:
         """The finite-element solution and its outputs after each of ``steps`` time steps.
 
-        The arguments are those of ``Operator.rollout``.
+        The arguments are those of ``Operator.rollout``. With a ``tolerance``, the samples are
+        solved together, and each step errs by at most that fraction of its change.
         """
+        _check_tolerance(tolerance)
         signature = self.signature
-        taken = self._steps(self._schedule(inputs, steps, per_step), steps)
+        taken = self._steps(self._schedule(inputs, steps, per_step), steps, tolerance)
         results = (solution | signature.evaluate(solution, given) for solution, given in taken)
         return [batches.to_complex(fields, signature.results) for fields in results]
 
@@ -110,26 +117,35 @@ class BaseProblem(ABC):
             )
         check_roll_out(steps, "The trajectory")
 
-    def _steps(self, schedule: Schedule, steps: int) -> Iterator[tuple[Fields, Fields]]:
+    def _steps(
+        self, schedule: Schedule, steps: int, tolerance: float | None = None
+    ) -> Iterator[tuple[Fields, Fields]]:
         """The solution and the inputs of each."""
         dofs = sum(layout.size for layout in self.signature.results.values())
         if steps > 1:
             size = 8 * (steps - 1) * batches.batch_size(schedule.first) * dofs
             memory.require(size, f"A trajectory of {steps:,} steps", "Take fewer steps.")
-        return self.signature.stepping.run(self._solve, schedule, steps)
+        solve = self.solver.stepper(tolerance)
+
+        def step(inputs: Fields) -> Fields:
+            self._folds.require_none(inputs)
+            return solve(inputs)
+
+        return self.signature.stepping.run(step, schedule, steps)
 
     def references(self, index: int, count: int) -> References:
         """The first ``count`` samples of one batch of the test stream, solved."""
         self.check_unchanged()
         schedule, horizon = self.discrete.test_schedule(index, count), self.discrete.horizon
+        tolerance = STEP_TOLERANCE if horizon > 1 else None
         if horizon > 1:
             with suppress(SolveError, InputError):  # Else each alone, to find which have failed.
-                states = [state for state, _ in self._steps(schedule, horizon)]
+                states = [state for state, _ in self._steps(schedule, horizon, tolerance)]
                 return References(schedule.first, states, {}, schedule.series)
         solved, failures = {}, {}
         for position in range(count):
             try:
-                steps = self._steps(schedule.select([position]), horizon)
+                steps = self._steps(schedule.select([position]), horizon, tolerance)
                 solved[position] = [state for state, _ in steps]
             except (SolveError, InputError) as error:
                 name = f"of test sample {index * TEST_BATCH + position}"
@@ -239,3 +255,11 @@ class BaseProblem(ABC):
         """The same as the solvers take them."""
         solution, inputs = self.checked(solution, inputs)
         return batches.on_host(solution), batches.on_host(inputs)
+
+
+def _check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < 1):
+        raise InputError(
+            f"The tolerance is {tolerance!r}. Give a relative error between 0 and 1, such as "
+            "1e-4, or leave it out for the most accurate solve."
+        )

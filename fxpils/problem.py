@@ -199,7 +199,7 @@ class Problem(BaseProblem):
             scope.displacement,
         )
         self.solver: ReferenceSolver = ReferenceSolver(
-            assembler, self.signature, initial, partial(auxiliary_maps, unknowns)
+            assembler, self.discrete, initial, partial(auxiliary_maps, unknowns)
         )
         self.newton = self.solver.newton
         # The sign of a complex coefficient's real part says nothing about ellipticity.

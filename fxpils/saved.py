@@ -15,6 +15,7 @@ from fxpils import memory
 from fxpils.base import BaseProblem
 from fxpils.core.problem import MappedSampler, References, batches_of_test
 from fxpils.core.spaces import Fields
+from fxpils.core.stepping import Step
 from fxpils.errors import InputError
 from fxpils.files.formats import PROBLEM, SAMPLERS
 from fxpils.inputs.survey import Survey
@@ -36,7 +37,12 @@ class NoSolver:
     def reads(self) -> set[str]:
         return set()
 
-    def solve(self, inputs: Fields, guess: Fields | None = None) -> NoReturn:
+    def stepper(self, tolerance: float | None) -> Step:
+        return self.solve
+
+    def solve(
+        self, inputs: Fields, guess: Fields | None = None, tolerance: float | None = None
+    ) -> NoReturn:
         raise InputError(
             "A saved problem cannot make finite-element solves, which the supervised loss needs "
             "too. Use the original problem."

@@ -12,7 +12,7 @@ from ufl import div, dot, dx, grad, inner, sym
 
 import fxpils as fx
 from fxpils.core import batches
-from fxpils.solvers import factorisation, krylov, newton
+from fxpils.solvers import factorisation, krylov
 from fxpils.solvers.factorisation import Factorisation
 
 
@@ -107,7 +107,6 @@ def test_multigrid_finds_what_a_factorisation_finds(square, too_large, monkeypat
     problem = make(square(12))
     exact = problem.solve(inputs := problem.sample(2, seed=0))
     too_large()
-    monkeypatch.setattr(newton, "Factorisation", None)
     monkeypatch.setattr(krylov, "Factorisation", None)
     assert_same(make(square(12)).solve(inputs), exact)
 

@@ -48,7 +48,7 @@ def test_endless_work_is_refused_at_once(square):
 
 def test_the_set_up_says_that_it_rolls_out_before_it_does(square, capsys, monkeypatch):
     problem = heat(square(), horizon=5000)
-    monkeypatch.setattr(problem.newton, "solve", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(problem.solver, "stepper", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fx.train(problem)
     assert "roll-outs of 5,000 time steps" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.spaces import Fields
+from fxpils.core.stepping import Step
 from fxpils.core.system import System
 
 Sample = dict[str, np.ndarray]
@@ -44,7 +45,13 @@ class Solver(Protocol):
     def reads(self) -> set[str]:
         """The names of the inputs and unknowns that the Jacobian depends on."""
 
-    def solve(self, inputs: Fields, guess: Fields | None = None) -> Fields: ...
+    def solve(
+        self, inputs: Fields, guess: Fields | None = None, tolerance: float | None = None
+    ) -> Fields:
+        """The solutions, to that relative error, or without one as closely as rounding allows."""
+
+    def stepper(self, tolerance: float | None) -> Step:
+        """``solve`` for the steps of one batch of roll-outs, relative to each step's change."""
 
     def linearize(self, solution: Fields, inputs: Fields) -> System:
         """The Jacobian, averaged over the batch."""

@@ -12,6 +12,8 @@ from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 
 LONGEST_ROLL_OUT = 100_000
+STEP_TOLERANCE = 3e-5
+"""In the roll-outs of set-up and of the test, a step's error over its change."""
 
 Step = Callable[[Fields], Fields]
 """From inputs to their solution: a solver or an operator."""

@@ -14,6 +14,7 @@ from fxpils.core.problem import DiscreteProblem, Stream
 from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
+from fxpils.core.stepping import STEP_TOLERANCE
 from fxpils.inputs.scales import Scale, input_scales, is_flat, levels, unknown_scales
 from fxpils.inputs.spread import spread_roll_outs
 
@@ -125,7 +126,8 @@ def take_survey(
     signature, inputs = problem.signature, problem.many(Stream.SURVEY.generator())
     loads, stepping = screen.check(inputs), signature.stepping
     if stepping:
-        states, given = stepping.visited(solver.solve, spread_roll_outs(problem), problem.horizon)
+        step = solver.stepper(STEP_TOLERANCE)
+        states, given = stepping.visited(step, spread_roll_outs(problem), problem.horizon)
         last = (batches.select(fields, slice(-FIRST_SOLVES, None)) for fields in (states, given))
         after = signature.advance(*last)
         inputs |= {name: torch.cat([given[name], after[name]]) for name in stepping.states}

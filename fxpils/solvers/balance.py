@@ -27,7 +27,7 @@ def check_balance(
     if not system.gauge:
         return
     residual, modes = signature.restrict(assembler.residual(state)), system.gauge.modes.matrix.T
-    noise = entry_rounding(signature.mesh) * (magnitudes(system.jacobian) @ np.abs(state))
+    noise = _noise(system, state)
     allowed = modes @ (LARGEST_IMBALANCE * np.abs(residual - system.jacobian @ state) + noise)
     if ((net := np.abs(modes @ residual)) <= allowed).all():
         return
@@ -43,6 +43,17 @@ def check_balance(
                 f"leave {net[index]:.3g}, and up to {limit:.3g} would be balanced. Remove their "
                 "mean, or add a Dirichlet condition or an outlet."
             )
+
+
+def is_off_balance(system: System, states: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """For each of a batch, whether more than rounding is left for ``check_balance`` to judge."""
+    assert system.gauge
+    modes = system.gauge.modes.matrix.T
+    return (np.abs(modes @ residuals.T) > modes @ _noise(system, states.T)).any(axis=0)
+
+
+def _noise(system: System, state: np.ndarray) -> np.ndarray:
+    return entry_rounding(system.signature.mesh) * (magnitudes(system.jacobian) @ np.abs(state))
 
 
 def _boundary_allowance(signature: Signature, normals: np.ndarray, state: np.ndarray) -> float:

@@ -21,6 +21,7 @@ from fxpils.solvers.methods import LU
 from fxpils.solvers.metric import Metric
 from fxpils.solvers.petsc import (
     HAS_CHOLMOD,
+    as_block,
     check_memory,
     ensure_workspace,
     exclusive,
@@ -71,10 +72,12 @@ class Inverse(ABC):
 
         Times the machine's precision, this is the solution's rounding error.
         """
-        return self._roughly(self._noise * (magnitudes(self.system.jacobian) @ np.abs(state)))
+        terms = (magnitudes(self.system.jacobian) @ np.abs(state).T).T
+        return self.approximate(np.atleast_2d(self._noise * terms)).reshape(state.shape)
 
-    def _roughly(self, residual: np.ndarray) -> np.ndarray:
-        return self.correction(residual)
+    @abstractmethod
+    def approximate(self, residuals: np.ndarray) -> np.ndarray:
+        """The corrections for a batch, by one pass over the factors or one multigrid cycle."""
 
     @abstractmethod
     def _set_up(self) -> None: ...
@@ -87,7 +90,7 @@ class Inverse(ABC):
         restrict = self.system.signature.restrict
         residual = restrict(residual)
         if self.gauge:
-            residual -= restrict(self.gauge.means.matrix.T @ (self.gauge.modes.matrix.T @ residual))
+            residual -= restrict(residual @ self.gauge.modes.matrix @ self.gauge.means.matrix)
         return residual
 
 
@@ -186,6 +189,14 @@ class Factorisation(Inverse):
     ) -> np.ndarray:
         step = self._solve(self._project_onto_range(residual), transpose)
         return self.system.admissible(torch.from_numpy(step)[None])[0].numpy()
+
+    @exclusive
+    def approximate(self, residuals: np.ndarray) -> np.ndarray:
+        assert self._factors
+        right = np.require(self._rows * self._project_onto_range(residuals), PETSc.ScalarType, "C")
+        steps = np.empty_like(right)
+        self._factors.matApply(as_block(right), as_block(steps))
+        return self.system.admissible(torch.from_numpy(steps.real / self.weights)).numpy()
 
 
 class IndividualMetric(Metric):

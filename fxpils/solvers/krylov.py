@@ -9,7 +9,7 @@ import torch
 from fxpils.core.maps import LinearMap, Scaled
 from fxpils.core.system import System
 from fxpils.errors import InputError
-from fxpils.solvers.factorisation import Factorisation, Inverse, Sizes
+from fxpils.solvers.factorisation import Factorisation, Inverse, Sizes, can_factorise
 from fxpils.solvers.metric import SCHUR_WEIGHT
 from fxpils.solvers.policy import choose
 
@@ -60,19 +60,20 @@ class Krylov(Inverse):
 
     def _recovers_a_probe(self) -> bool:
         """GMRES converges on a singular matrix too, but misses the solution's softest modes."""
-        probe = self._roughly(self.system.stiffness / self.weights * self._noise)
+        probe = self.approximate((self.system.stiffness / self.weights * self._noise)[None])[0]
         found = self._iterate(self.system.jacobian @ probe, 0.0)
         return found is not None and self.size(found - probe) < 1e-2 * self.size(probe)
 
     def _precondition(self, residual: np.ndarray) -> np.ndarray:
         assert self._preconditioner
         scaled = Scaled(self._preconditioner, torch.as_tensor(self._factors))
-        return self.system.admissible(scaled.apply(torch.from_numpy(residual)[None]))[0].numpy()
+        steps = self.system.admissible(scaled.apply(torch.from_numpy(np.atleast_2d(residual))))
+        return steps.numpy().reshape(residual.shape)
 
-    def _roughly(self, residual: np.ndarray) -> np.ndarray:
+    def approximate(self, residuals: np.ndarray) -> np.ndarray:
         if self._direct:
-            return self._direct.correction(residual)
-        return self._precondition(self._project_onto_range(residual))
+            return self._direct.approximate(residuals)
+        return self._precondition(self._project_onto_range(residuals))
 
     def _tolerances(self, start: np.ndarray, negligible: Sizes) -> np.ndarray:
         """What may remain of each part of the preconditioned residual ``start``."""
@@ -111,3 +112,11 @@ class Krylov(Inverse):
             self._rescales = not self._rescales
             (self._factorise if self._is_fresh else self._rebuild)()
         return self._direct.correction(residual)
+
+
+def inverse_of(system: System, last: Inverse | None) -> Inverse:
+    """The inverse that suits the system's size. It takes the place of ``last``, and its set-up."""
+    if last is None:
+        return (Factorisation if can_factorise(system.signature) else Krylov)(system)
+    last.update(system)
+    return last

@@ -13,8 +13,8 @@ from fxpils.core.signature import Signature
 from fxpils.core.system import System
 from fxpils.errors import SolveError
 from fxpils.solvers.balance import check_balance
-from fxpils.solvers.factorisation import Factorisation, Inverse, can_factorise
-from fxpils.solvers.krylov import Krylov
+from fxpils.solvers.factorisation import Inverse, can_factorise
+from fxpils.solvers.krylov import inverse_of
 from fxpils.solvers.nullspace import EXTREME, remoteness
 from fxpils.solvers.preconditioners import multipliers
 from fxpils.solvers.stability import descend, instability
@@ -305,11 +305,7 @@ class Newton:
         arguments = self.assembler.jacobian_arguments(state)
         inverse, self._inverse = self._inverse, None  # One that fails is not used again.
         if not (inverse and all(map(np.array_equal, arguments, self._inverted_at))):
-            system = self.restricted(self.assembler.jacobian(state))
-            if inverse:
-                inverse.update(system)
-            else:
-                inverse = (Factorisation if can_factorise(self.signature) else Krylov)(system)
+            inverse = inverse_of(self.restricted(self.assembler.jacobian(state)), inverse)
             self.iterations += 1
         self._inverse, self._inverted_at = inverse, arguments
         return inverse

@@ -138,10 +138,7 @@ class PetscSolver:
         results = np.empty_like(rows)
         if len(rows) > 1 and self._solves_blocks:
             # One pass over the factors serves the batch. Multigrid gains nothing that way.
-            blocks = [
-                PETSc.Mat().createDense(a.shape[::-1], array=a.ravel(), comm=PETSc.COMM_SELF)
-                for a in (rows, results)
-            ]
+            blocks = as_block(rows), as_block(results)
             (self.ksp.matSolveTranspose if transpose else self.ksp.matSolve)(*blocks)
             return np.ascontiguousarray(results.real)
         for row, result in zip(rows, results, strict=True):
@@ -236,6 +233,11 @@ def check_memory(pc: PETSc.PC, error_code: int = 0) -> None:
 def _mumps_status(pc: PETSc.PC) -> int:
     is_mumps = pc.getType() in ("lu", "cholesky") and pc.getFactorSolverType() == "mumps"
     return pc.getFactorMatrix().getMumpsInfog(1) if is_mumps else 0
+
+
+def as_block(rows: np.ndarray) -> PETSc.Mat:
+    """A contiguous array's rows as the columns of a matrix that shares its memory."""
+    return PETSc.Mat().createDense(rows.shape[::-1], array=rows.ravel(), comm=PETSc.COMM_SELF)
 
 
 def scipy_matrix(matrix: PETSc.Mat) -> sp.csr_array:
