@@ -14,7 +14,7 @@ Physical Curve("cylinder", 3) = Curve In BoundingBox{0.1, 0.1, -e, 0.3, 0.3, e};
 Physical Surface("fluid", 4) = {3};
 
 Field[1] = MathEval;
-Field[1].F = "Min(0.009 + 0.22 * (Sqrt((x - 0.2)^2 + (y - 0.2)^2) - 0.05), 0.03 + 0.015 * x)";
+Field[1].F = "Min(0.008 + 0.14 * (Sqrt((x - 0.2)^2 + (y - 0.2)^2) - 0.05), 0.021 + 0.026 * x)";
 Background Field = 1;
 Mesh.MeshSizeExtendFromBoundary = 0;
 Mesh.MeshSizeFactor = 1 / refinement;
