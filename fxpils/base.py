@@ -36,7 +36,9 @@ from fxpils.solvers.metric import SCHUR_WEIGHT, Design, Metric
 
 MOST_TEST_SAMPLES = 256
 # Over all samples, of up to that many time steps. Solving for them takes a few minutes.
-TESTED_DOFS, TESTED_STEPS = 8_000_000, 10
+TESTED_DOFS, SHORT_HORIZON = 8_000_000, 10
+# Over all steps of longer roll-outs, each of which tells more than a single sample does.
+TESTED_STEPS, TESTED_DOFS_OF_STEPS = 2_560, 20_000_000
 LARGEST_TEST = 1_000_000
 
 
@@ -63,6 +65,10 @@ class BaseProblem(ABC):
     def scales(self) -> dict[str, Scale]:
         """An offset and a scale for each part."""
         return self.survey().scales
+
+    def former_scales(self) -> dict[str, Scale]:
+        """Those that a checkpoint of version 1 was trained with, which it does not hold."""
+        return self.scales
 
     def solve(
         self, inputs: Given, guess: Given | None = None, tolerance: float | None = None
@@ -161,8 +167,11 @@ class BaseProblem(ABC):
                 f"test_samples is {wanted:,}, each a finite-element solve; the limit is "
                 f"{LARGEST_TEST:,}. A few hundred are enough to measure the error."
             )
-        each = self.signature.size * max(1, self.discrete.horizon / TESTED_STEPS)
-        affordable = int(TESTED_DOFS / each) // TEST_BATCH * TEST_BATCH
+        size, horizon = self.signature.size, self.discrete.horizon
+        most = TESTED_DOFS / size
+        if horizon > SHORT_HORIZON:
+            most = min(TESTED_STEPS, TESTED_DOFS_OF_STEPS / size) / horizon
+        affordable = int(most) // TEST_BATCH * TEST_BATCH
         return min(MOST_TEST_SAMPLES, max(TEST_BATCH, affordable)) if wanted is None else wanted
 
     def schur_weight(self, wanted: float | None) -> float:

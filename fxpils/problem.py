@@ -14,6 +14,7 @@ from torch import Tensor
 from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.matching import Given
+from fxpils.core.per_step import PerStep, by_step
 from fxpils.core.problem import DiscreteProblem
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
@@ -67,6 +68,7 @@ class Problem(BaseProblem):
         F: The residual form, or a list of them for a block system.
         u: The unknown, or a list of them. Its present values start Newton's method.
         bcs: Dirichlet conditions, whose values may follow inputs, and periodic or slip ones.
+            Where unknowns share a space but not their conditions, a list for each unknown.
         inputs: What varies: by name, a distribution for each Function or Constant. A state that
             is fed back may stand bare, and then starts from its present values.
         outputs: Quantities that the operator returns beside the unknowns, by name: a functional
@@ -90,7 +92,7 @@ class Problem(BaseProblem):
         self,
         F: ufl.Form | Sequence[ufl.Form],
         u: fem.Function | Sequence[fem.Function],
-        bcs: Sequence[Condition] = (),
+        bcs: Sequence[Condition | Sequence[Condition]] = (),
         inputs: Mapping[str, Distribution | Coefficient] | None = None,
         *,
         outputs: Mapping[str, Any] | None = None,
@@ -102,7 +104,8 @@ class Problem(BaseProblem):
     ) -> None:
         unknowns = arguments.named_unknowns(u)
         drawn = distributions(inputs, feedback or {})
-        targets, bcs = arguments.input_targets(drawn, unknowns), arguments.as_list(bcs or [])
+        targets = arguments.input_targets(drawn, unknowns)
+        bcs, candidates = arguments.conditions(bcs, unknowns)
         feedback, outputs = sources(feedback or {}, unknowns, targets, outputs)
         copies = originals(drawn)
         if not hasattr(horizon, "__index__") or horizon < 1:
@@ -112,7 +115,7 @@ class Problem(BaseProblem):
         entity_maps = arguments.as_list(entity_maps or [])
         given = list(arguments.residual_blocks(F, unknowns).values())
         domain = arguments.whole_mesh(given)
-        boundary = Boundary(bcs, unknowns, targets)
+        boundary = Boundary(bcs, unknowns, targets, candidates)
         constraints = boundary.constraints()
         data = [summed(expression, domain) for expression in boundary.expressions]
 
@@ -158,6 +161,7 @@ class Problem(BaseProblem):
         }
         described = [*blocks.values()]
         described += [part for form in data for part in real.functional(arguments.pinned(form))]
+        histories = {n: d.timing(layouts[n]) for n, d in drawn.items() if isinstance(d, History)}
         self.signature = Signature(
             geometry,
             {name: layouts[name].reading(support[name]) for name in targets},
@@ -170,9 +174,9 @@ class Problem(BaseProblem):
             compiled,
             motion,
             starts=starts(samplers, copies),
+            changing=list(histories),
         )
         check_sources(self.signature)
-        histories = {n: d.timing(layouts[n]) for n, d in drawn.items() if isinstance(d, History)}
         self.discrete = DiscreteProblem(
             self.signature,
             forms,
@@ -227,22 +231,39 @@ class Problem(BaseProblem):
     def _first_survey(self) -> Survey:
         return take_survey(self.discrete, self.solver, self._screen, self.solver.uncertainty)
 
+    @exclusive
+    def former_scales(self) -> dict[str, Scale]:
+        if not self.signature.stepping:
+            return self.scales
+        measures = self.solver, self._screen, self.solver.uncertainty
+        return take_survey(self.discrete, *measures, spread=False).scales
+
     @cached_property
     def _with_responses(self) -> Survey:
         return replace(self._first_survey, responses=find_responses(self._first_survey))
 
     @exclusive
-    def estimate_error(self, solution: Given, inputs: Given, norm: str = "L2") -> Fields:
+    def estimate_error(
+        self, solution: Given, inputs: Given, norm: str = "L2", per_step: PerStep = None
+    ) -> Fields:
         """For each part, each sample's relative L² distance from the finite-element solution.
 
         It comes from the residual r, by Krylov steps on Je = r, or from a solve if those fail.
         With ``norm="gradient"`` it is that of the gradient, for the parts whose derivatives the
         form uses.
+
+        For a roll-out, ``(batch, steps, dofs)`` with the ``inputs`` and ``per_step`` that gave it,
+        it is the distance from the finite-element trajectory after each step, ``(batch, steps)``.
         """
         if norm not in ("L2", "gradient"):
             raise InputError(f"There is no norm {norm!r}. Use 'L2' or 'gradient'.")
         if norm == "gradient" and not self.signature.seminorms:
             raise InputError("The form uses no derivative of an unknown. Use norm='L2'.")
+        if steps := by_step(solution, self.signature, per_step):
+            schedule = self._schedule(inputs, len(steps), per_step)
+            states = [self.on_host(state, schedule.first)[0] for state in steps]
+            self._folds.require_none(schedule.first)
+            return self._estimator.along(states, schedule, gradient=norm == "gradient")
         solution, inputs = self.on_host(solution, inputs)
         batches.check_finite(solution | inputs)
         self._folds.require_none(inputs)
@@ -304,7 +325,7 @@ class LinearProblem(Problem):
         a: Any,
         L: Any,
         u: fem.Function | Sequence[fem.Function] | None = None,
-        bcs: Sequence[Condition] = (),
+        bcs: Sequence[Condition | Sequence[Condition]] = (),
         inputs: Mapping[str, Distribution | Coefficient] | None = None,
         **options: Any,
     ) -> None:

@@ -123,7 +123,26 @@ def designs():
     return fx.Problem((dot(grad(u), grad(v)) - v) * dx, u, [wall], inputs)
 
 
+def loaded():
+    """A time step with two previous states, a clock, a history and inputs drawn together."""
+    square = mesh.create_unit_square(MPI.COMM_SELF, 2, 2)
+    V = fem.functionspace(square, ("P", 1))
+    (u, u1, u2), v = (fem.Function(V, name=n) for n in ("u", "u1", "u2")), ufl.TestFunction(V)
+    t, power, k, c = (fem.Constant(square, 0.0) for _ in range(4))
+    F = ((c * (3 * u - 4 * u1 + u2) - power - t) * v + k * dot(grad(u), grad(v))) * dx
+    rows = np.linspace(1, 2, 10)[:, None]
+    inputs = {
+        "u1": u1,
+        "u2": fx.Same(u2, "u1"),
+        "t": t,
+        "power": fx.History(fx.Uniform(power, 1, 2), start=0),
+        **fx.Joint({"k": k, "c": c}, {"k": rows, "c": 2 * rows}),
+    }
+    return fx.Problem(F, u, [], inputs, feedback={"u1": "u", "u2": "u1", "t": t + 0.1}, horizon=4)
+
+
 CASES = {
+    "loaded": (loaded, {}),
     "designs": (designs, {}),
     "darcy": (darcy, {}),
     "stokes": (stokes, {}),

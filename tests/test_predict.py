@@ -117,7 +117,6 @@ POWER = np.array([0.1, -0.05, 0.0, 0.02])
         (3, (4,), True),
         (3, (4, 1), True),
         (4, (1, 4, 1), True),
-        (4, (4,), False),
         (1, (4, 1, 1), False),
     ],
 )
@@ -135,8 +134,10 @@ def test_a_series_is_told_from_samples(states, shape, is_series):
 def test_an_unclear_or_misfitting_series_is_refused(capsys):
     old = prepare(heat(), 1)[0]["old"]
     for arrays, steps, message in [
-        ({"power": POWER}, 4, "Shape it (1, 4, 1) for one value a step, or (4, 1, 1)"),
+        ({"power": POWER}, 4, "shape it (1, 4, 1) for one value a step, or (4, 1, 1)"),
         ({"power": POWER[:, None]}, 4, "could be steps or samples"),
+        ({"power": POWER, "old": old.repeat(4, 0)}, 4, "could be steps or samples"),
+        ({"power": POWER}, 3, "pass --steps 4 --per-step power"),
         ({"power": POWER[None]}, 5, "values for 4 steps, but --steps is 5"),
         ({"old": old[None]}, 4, "'old' is the initial state"),
         ({}, 0, "at least one"),

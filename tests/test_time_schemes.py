@@ -42,6 +42,29 @@ def test_plastic_strain_is_carried_at_the_quadrature_points():
     assert_same(found, loop(load))
 
 
+def test_pressure_correction_is_one_block_system():
+    problem, loop = time_schemes.pressure_correction()
+    assert not problem.signature.constraints["u"].fixed.size
+    assert_same(problem.trajectory({"nu": 0.1}, 4), loop(0.1, 4))
+    assert fx.PreconditionedLoss(problem).metric.contraction < 0.1
+
+
+def test_the_error_of_a_roll_out_is_estimated_as_it_accumulates():
+    problem, _ = time_schemes.bdf2(horizon=12)
+    inputs, per_step = problem.sample_roll_outs(3, seed=2, dtype=torch.float64)
+    exact, wrong = (
+        torch.stack([x["u"] for x in problem.trajectory(given, 12, per_step)], dim=1)
+        for given in (inputs, inputs | {"c": 1.05 * inputs["c"]})
+    )
+    errors, sizes = (
+        problem.signature.squared_norms({"u": x.flatten(0, 1)})["u"] for x in (wrong - exact, exact)
+    )
+    found = problem.estimate_error({"u": wrong}, inputs, per_step=per_step)["u"]
+    assert torch.allclose(found, (errors / sizes).sqrt().view(3, 12), rtol=0.05, atol=0)
+    with pytest.raises(fx.InputError, match="every step of each unknown"):
+        problem.estimate_error({"u": wrong[:, -1]}, inputs, per_step=per_step)
+
+
 @pytest.mark.parametrize("scheme", ["bdf2", "newmark", "plasticity"])
 def test_a_roll_out_is_the_operator_applied_to_its_own_results(scheme):
     problem, _ = getattr(time_schemes, scheme)()

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from fxpils import memory
 from fxpils.core import batches
-from fxpils.core.matching import as_field, match
+from fxpils.core.matching import match
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Layout, Part
 from fxpils.errors import InputError
@@ -24,16 +25,23 @@ _UNREADABLE = (
 )
 
 
-def read_inputs(path: Path, signature: Signature) -> tuple[Arrays, list[str]]:
+def read_inputs(
+    path: Path, signature: Signature, optional: Collection[str] = ()
+) -> tuple[Arrays, list[str]]:
     """Each input in the stored order, and the parts that came without coordinates."""
-    arrays = _read(path, list(signature.inputs))
+    needed = [name for name in signature.inputs if name not in optional]
+    arrays = _read(path, needed or list(signature.inputs))
     unplaced = _without_coordinates(arrays, signature)
-    inputs = {name: _take(arrays, name, layout.real) for name, layout in signature.inputs.items()}
+    inputs = {
+        name: _take(arrays, name, layout.real)
+        for name, layout in signature.inputs.items()
+        if name in needed or {name, *(part.name for part in layout.parts)} & arrays.keys()
+    }
     arrays.pop("points", None)
     if arrays:
         raise InputError(
             f"'{path}' also holds {list(arrays)}, which the operator does not read. It takes "
-            f"{list(inputs)}, each with optional coordinates in NAME_points."
+            f"{list(signature.inputs)}, each with optional coordinates in NAME_points."
         )
     return inputs, unplaced
 
@@ -116,40 +124,3 @@ def _take_part(arrays: Arrays, part: Part) -> np.ndarray:
     if order is None or values.shape[-1] != part.dofs.size:
         return values
     return values.reshape(-1, *part.dofs.shape)[:, order].reshape(values.shape)
-
-
-def by_step(inputs: Arrays, signature: Signature, steps: int) -> dict[str, list[np.ndarray]]:
-    """Each step's ``(batch, dofs)`` values of the inputs that change during a roll-out."""
-    series, fixed = {}, {}
-    for name, values in inputs.items():
-        layout = signature.inputs[name]
-        if values.ndim == 2 and layout.real.size == 1 < values.shape[1]:
-            values = values[..., None]
-        if values.ndim != 3:
-            fixed[name] = layout.to_complex(as_field(values, layout, name)).numpy()
-        elif name in signature.stepping.states:
-            size = layout.real.size
-            raise InputError(f"'{name}' is the initial state. Shape it (samples, {size}).")
-        elif values.shape[1] not in (1, steps):
-            raise InputError(
-                f"'{name}' has values for {values.shape[1]} steps, but --steps is {steps}. Make "
-                "them agree."
-            )
-        else:
-            series[name] = values.repeat(steps // values.shape[1], axis=1)
-
-    # As many rows as steps may be samples or a series. Only the other inputs can tell.
-    unclear = [
-        n for n, v in fixed.items() if len(v) == steps > 1 and n not in signature.stepping.states
-    ]
-    samples = {len(v) for n, v in (fixed | series).items() if n not in unclear} - {1}
-    if unclear and not samples:
-        size = signature.inputs[unclear[0]].real.size
-        raise InputError(
-            f"The {steps} rows of '{unclear[0]}' could be steps or samples. Shape it "
-            f"(1, {steps}, {size}) for one value a step, or ({steps}, 1, {size}) for {steps} "
-            "roll-outs that each keep their value."
-        )
-    if steps not in samples:
-        series |= {name: fixed[name][None] for name in unclear}
-    return {name: list(values.swapaxes(0, 1)) for name, values in series.items()}

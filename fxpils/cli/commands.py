@@ -72,6 +72,7 @@ def predict(
     output: Path,
     /,
     steps: int | None = None,
+    per_step: tuple[str, ...] | None = None,
     only: tuple[str, ...] = (),
     overwrite: bool = False,
     extrapolate: bool = False,
@@ -84,6 +85,7 @@ def predict(
             each, or an .npy file for just one.
         output: A .csv, .npz, .h5 or .xdmf file to write.
         steps: For a time step, the length of the roll-out.
+        per_step: The inputs whose rows are time steps. Without names, all rows are samples.
         only: The unknowns and outputs to write. By default, all; in a table, the outputs.
         overwrite: Replace the output if it exists.
         extrapolate: Predict, with a warning, for inputs unlike those of training.
@@ -92,7 +94,7 @@ def predict(
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
-        predict_file(operator, inputs, output, steps, only, overwrite, extrapolate)
+        predict_file(operator, inputs, output, steps, per_step, only, overwrite, extrapolate)
 
 
 def inspect(

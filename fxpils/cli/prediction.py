@@ -3,7 +3,7 @@
 import itertools
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from fxpils import memory
-from fxpils.cli import arrays, tables
+from fxpils.cli import arrays, series, tables
 from fxpils.core import batches
 from fxpils.core.matching import as_inputs
+from fxpils.core.per_step import first_inputs
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
@@ -34,20 +35,20 @@ class Samples:
     """Inputs, and where they come from.
 
     Attributes:
-        inputs: ``(batch, dofs)`` values, or for those that change, ``per_step`` a list of such.
+        inputs: ``(batch, dofs)`` values, or for those that change, ``per_step`` such at each step.
         unplaced: The parts that are taken to be in the stored order.
         rows: The rows of a table.
     """
 
     inputs: Fields
-    per_step: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    per_step: dict[str, Any] = field(default_factory=dict)
     unplaced: Sequence[str] = ()
     rows: Sequence[tables.Row] = ()
 
     def explained(self, message: str, source: Path) -> str:
         """The operator's message in the terms of the command line."""
         message = message.replace("extrapolate=True", "--extrapolate")
-        if self.rows:
+        if self.rows and not self.per_step:
             return re.sub(
                 r"\bsample (\d+)",
                 lambda m: f"line {self.rows[int(m[1])].line} of '{source}'",
@@ -67,8 +68,14 @@ class Job:
     source: Path
     names: list[str]
     steps: int | None
+    per_step: series.Named
     extrapolate: bool
     has_warned: bool = False
+
+    @property
+    def optional(self) -> list[str]:
+        """The inputs that a file may leave out."""
+        return list(self.operator.signature.starts) if self.steps else []
 
     @property
     def size(self) -> int:
@@ -113,6 +120,7 @@ def predict_file(
     source: Path,
     target: Path,
     steps: int | None,
+    per_step: series.Named,
     only: Sequence[str],
     overwrite: bool,
     extrapolate: bool,
@@ -133,13 +141,17 @@ def predict_file(
         raise InputError("This operator is no time step. Leave out --steps.")
     if steps is not None and steps < 1:
         raise InputError(f"--steps is {steps}. Ask for at least one.")
+    series.check_named(per_step, signature, steps)
     if foreign := [name for name in only if name not in signature.results]:
         raise InputError(f"There is no result {foreign}. Choose from {list(signature.results)}.")
-    names = list(only or (to_table and signature.outputs) or signature.results)
-    job = Job(operator, source, names, steps, extrapolate)
+    names = list(only or (to_table and signature.reported) or signature.results)
+    job = Job(operator, source, names, steps, per_step, extrapolate)
 
-    table = _table(source, signature) if source.suffix.lower() in tables.SUFFIXES else None
-    if table and to_table:
+    table = _table(job) if source.suffix.lower() in tables.SUFFIXES else None
+    if table and per_step:
+        _require_memory(job, 1, target)
+        pieces = iter([_as_series(job, next(_from_table(table, signature, table.count)))])
+    elif table and to_table:
         at_once = int(np.clip(NUMBERS_AT_ONCE // job.size, 1, ROWS_AT_ONCE))
         pieces = _from_table(table, signature, at_once)
     elif table:
@@ -160,9 +172,18 @@ def predict_file(
         ) from error
 
 
-def _table(path: Path, signature: Signature) -> tables.Table:
-    parts = [part for layout in signature.inputs.values() for part in layout.view.parts]
-    table = tables.Table(path, names := [name for part in parts for name in column_names(part)])
+def _table(job: Job) -> tables.Table:
+    path, signature = job.source, job.operator.signature
+    needed = [name for name in signature.inputs if name not in job.optional]
+    table = tables.Table(path, _columns(signature, needed or signature.inputs))
+    if len(given := _in_table(table, signature)) > len(needed):
+        table = tables.Table(path, _columns(signature, given))
+    for name in given if job.per_step is None and signature.stepping else ():
+        if name not in signature.feedback and series.may_be_steps(
+            name, table.count, signature, job.steps
+        ):
+            raise series.ambiguity(next(iter(signature.changing), name), table.count, job.steps)
+    names = _columns(signature, given)
     for column in table.header:
         if column not in names and (name := column.partition("[")[0].strip()) in signature.inputs:
             raise InputError(
@@ -172,9 +193,34 @@ def _table(path: Path, signature: Signature) -> tables.Table:
     return table
 
 
+def _columns(signature: Signature, names: Iterable[str]) -> list[str]:
+    return [c for n in names for part in signature.inputs[n].view.parts for c in column_names(part)]
+
+
+def _in_table(table: tables.Table, signature: Signature) -> list[str]:
+    return [name for name in signature.inputs if {*_columns(signature, [name])} <= {*table.header}]
+
+
+def _as_series(job: Job, samples: Samples) -> Samples:
+    """A table's rows as the steps of one roll-out."""
+    if len(samples.rows) != job.steps:
+        raise InputError(
+            f"'{job.source}' has {len(samples.rows)} rows, but --steps is {job.steps}. Give one "
+            "row for each step."
+        )
+    per_step = {name: samples.inputs[name][:, None] for name in job.per_step or ()}
+    fixed = {name: x for name, x in samples.inputs.items() if name not in per_step}
+    if varying := [name for name, x in fixed.items() if (x != x[:1]).any()]:
+        raise InputError(
+            f"The rows of '{job.source}' are time steps, but they differ in {varying} too. Name "
+            "those after --per-step, or give them one value."
+        )
+    return Samples(batches.select(fixed, [0]), per_step, rows=samples.rows)
+
+
 def _from_table(table: tables.Table, signature: Signature, at_once: int) -> Iterator[Samples]:
     """A number for a field makes it uniform."""
-    views = {name: layout.view for name, layout in signature.inputs.items()}
+    views = {name: signature.inputs[name].view for name in _in_table(table, signature)}
     counts = [sum(part.components for part in view.parts) for view in views.values()]
     unread = iter(table)
     while rows := list(itertools.islice(unread, at_once)):
@@ -186,14 +232,16 @@ def _from_table(table: tables.Table, signature: Signature, at_once: int) -> Iter
                 inputs[name] = list(layout.to_complex(own))
             else:
                 inputs[name] = signature.inputs[name].to_dofs(own[:, views[name].component_of_dofs])
-        yield Samples(as_inputs(inputs, signature), rows=rows)
+        first = first_inputs(inputs, 1, None, signature)
+        yield Samples(as_inputs(first, signature), rows=rows)
 
 
 def _from_arrays(job: Job, target: Path) -> Samples:
     signature = job.operator.signature
-    inputs, unplaced = arrays.read_inputs(job.source, signature)
-    per_step = {} if job.steps is None else arrays.by_step(inputs, signature, job.steps)
-    first = as_inputs(inputs | {n: v[0] for n, v in per_step.items()}, signature)
+    inputs, unplaced = arrays.read_inputs(job.source, signature, job.optional)
+    per_step = series.by_step(inputs, signature, job.steps, job.per_step)
+    inputs = {name: values for name, values in inputs.items() if name not in per_step}
+    first = as_inputs(first_inputs(inputs, job.steps or 1, per_step, signature), signature)
     if not (count := batches.batch_size(first)):
         raise InputError(f"'{job.source}' holds no samples. Give each input at least one row.")
     _require_memory(job, count, target)
@@ -218,7 +266,7 @@ def _rows(job: Job, pieces: Iterator[Samples], header: list[str]) -> Iterator[li
     for index, samples in enumerate(pieces):
         columns = job(samples).summary()
         count = len(next(iter(columns.values()))) // (job.steps or 1)
-        if job.steps:
+        if job.steps and not (samples.per_step and "step" in header):
             columns = {"step": np.tile(np.arange(1, job.steps + 1), count)} | columns
         if not index:
             if taken := [name for name in columns if name in header]:
@@ -229,4 +277,4 @@ def _rows(job: Job, pieces: Iterator[Samples], header: list[str]) -> Iterator[li
             yield [*header, *columns]
         given = [row.cells for row in samples.rows] or [[]] * count
         for number, values in enumerate(zip(*(c.tolist() for c in columns.values()), strict=True)):
-            yield [*given[number // (job.steps or 1)], *values]
+            yield [*given[number * len(given) // (count * (job.steps or 1))], *values]

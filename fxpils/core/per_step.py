@@ -55,6 +55,21 @@ def first_inputs(inputs: Given, steps: int, per_step: PerStep, signature: Signat
     return given | {n: given[s] for n, s in starts.items() if isinstance(s, str) and s in given}
 
 
+def by_step(solution: Given, signature: Signature, per_step: PerStep) -> list[Given]:
+    """The unknowns of each step of a roll-out, or nothing if ``solution`` is a single step's."""
+    given = solution.items() if isinstance(solution, Mapping) else ()
+    shapes = {n: tuple(getattr(x, "shape", ())) for n, x in given if n not in signature.outputs}
+    if not per_step and all(len(shape) != 3 for shape in shapes.values()):
+        return []
+    lengths = {shape[1] if len(shape) == 3 else 0 for shape in shapes.values()}
+    if len(lengths) != 1 or 0 in lengths:
+        raise InputError(
+            f"The solution has the shapes {shapes}. Give every step of each unknown, as rollout "
+            "returns them: (batch, steps, dofs)."
+        )
+    return [{name: solution[name][:, step] for name in shapes} for step in range(lengths.pop())]
+
+
 def _stacked(name: str, values: Any, first: Fields, signature: Signature) -> Tensor:
     """``(steps, batch, dofs)``, or with one row if that serves the whole batch."""
     layout, like = signature.inputs[name], first[name]

@@ -58,6 +58,7 @@ class Signature:
         motion: The displacement of the mesh's nodes, from the inputs, if they move it.
         moved_integrals: The norms and means on that moving mesh.
         starts: For the states that a roll-out may leave out, their dofs or the input they equal.
+        changing: The inputs that have a history.
     """
 
     mesh: Nodes
@@ -72,11 +73,18 @@ class Signature:
     motion: BatchedForm | None = None
     moved_integrals: MovedIntegrals | None = None
     starts: dict[str, np.ndarray | str] = field(default_factory=dict)
+    changing: list[str] = field(default_factory=list)
 
     @cached_property
     def results(self) -> dict[str, Layout]:
         """The layouts of the unknowns and the outputs."""
         return self.unknowns | {name: output.layout for name, output in self.outputs.items()}
+
+    @property
+    def reported(self) -> dict[str, Layout]:
+        """The layouts of the outputs that a prediction can get wrong, unlike a clock's time."""
+        times = [self.feedback[name] for name in self.stepping.clocks]
+        return {name: output.layout for name, output in self.outputs.items() if name not in times}
 
     def placed(self, inputs: Fields) -> Fields:
         """The inputs as forms read them: with the mesh's displacement, if it moves."""

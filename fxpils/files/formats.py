@@ -65,7 +65,7 @@ FIELDS = (
         "fields",
         Signature,
         "mesh inputs unknowns support constraints features feedback physics "
-        "outputs motion moved_integrals starts",
+        "outputs motion moved_integrals starts changing",
     ),
     Record("fixed data", Physics, "form constants functions regions differentiated"),
     Record("field", Layout, "parts"),

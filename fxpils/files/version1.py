@@ -53,6 +53,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "motion": None,
         "moved_integrals": None,
         "starts": {},
+        "changing": [],
     },
     "problem": {"histories": {}, "joint": []},
     "test batch": {"series": {}},

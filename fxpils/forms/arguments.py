@@ -81,6 +81,20 @@ def named_unknowns(functions: Any) -> dict[str, fem.Function]:
     return dict(zip(names, unknowns, strict=True))
 
 
+def conditions(bcs: Any, unknowns: dict[str, fem.Function]) -> tuple[list[Any], list[list[str]]]:
+    """All of them, and the unknowns that each may be for: one, if they come in a list for each."""
+    bcs = as_list(bcs or [])
+    if len(unknowns) == 1 or not any(isinstance(own, list | tuple) for own in bcs):
+        return bcs, [list(unknowns)] * len(bcs)
+    if len(bcs) != len(unknowns):
+        raise InputError(
+            f"bcs has lists in it, and {len(bcs)} entries for the unknowns {list(unknowns)}. Give "
+            "a list of conditions for each unknown, which may be empty, or one flat list."
+        )
+    pairs = [(bc, [name]) for name, own in zip(unknowns, bcs, strict=True) for bc in as_list(own)]
+    return [bc for bc, _ in pairs], [names for _, names in pairs]
+
+
 def check_dirichlet_types(bcs: list[Any], unknowns: dict[str, fem.Function]) -> None:
     dtypes = [u.x.array.dtype for u in unknowns.values()]
     for index, dtype in _dirichlet_types(bcs).items():
@@ -202,7 +216,7 @@ def linear_residual(
     loads = [None if is_empty(load) else pinned(load) for load in loads]
     forms = [form for form in (*blocks, *loads) if form is not None]
     if u is None:
-        dtype = _scalar_type(forms, as_list(bcs or []))
+        dtype = _scalar_type(forms, [bc for own in as_list(bcs or []) for bc in as_list(own)])
         u = [fem.Function(V, name=n, dtype=dtype) for V, n in zip(spaces, names, strict=True)]
     unknowns = list(named_unknowns(u).values())
     if [f.ufl_element() for f in unknowns] != [space.ufl_element() for space in spaces]:

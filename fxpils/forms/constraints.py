@@ -44,7 +44,9 @@ class Boundary:
         bcs: Sequence[Condition],
         unknowns: dict[str, fem.Function],
         inputs: dict[str, Coefficient],
+        candidates: list[list[str]],
     ) -> None:
+        """Each condition holds for those of its ``candidates`` that are on its space."""
         self._unknowns, self._inputs = unknowns, inputs
         self._bcs: dict[str, list[fem.DirichletBC | ExpressionBC]] = {n: [] for n in unknowns}
         self._relations: dict[str, list[Relation]] = {name: [] for name in unknowns}
@@ -59,9 +61,11 @@ class Boundary:
                     f"bcs[{index}] constrains no dofs. Check the group or the marker function "
                     "that locates them."
                 )
-            if not (owners := owners_of(bc.function_space, unknowns)):
+            own = {name: unknowns[name] for name in candidates[index]}
+            if not (owners := owners_of(bc.function_space, own)):
+                whose = "any unknown" if len(own) == len(unknowns) else f"'{next(iter(own))}'"
                 raise InputError(
-                    f"bcs[{index}] is not on the function space of any unknown. Make it with the "
+                    f"bcs[{index}] is not on the function space of {whose}. Make it with the "
                     "unknown's own space, or its V.sub(i)."
                 )
             for name in owners:

@@ -221,15 +221,27 @@ def survey_limits(
     for summary in summaries:
         name, sampler = summary.part.name, problem.samplers[summary.name]
         is_load, is_state = summary.name in loads, summary.name in signature.stepping.states
-        seen = [drawn[name], visited[name]] if visited and (is_load or is_state) else [drawn[name]]
+        timing = problem.histories.get(summary.name)
+        is_visited = visited and (is_load or is_state or timing)
+        seen = [drawn[name], visited[name]] if is_visited else [drawn[name]]
+        start = None if timing is None or is_load else timing.start
+        if start is not None:
+            values = problem.signature.viewed({summary.name: torch.from_numpy(start)[None]})
+            start = values[summary.name][0].numpy()
+            seen.append(torch.from_numpy(summary(start[None])))
         most = np.max([_beyond(columns.numpy(), summary) for columns in seen], axis=0)
         found = _as_limits(most, summary)
-        if isinstance(sampler, UniformSampler) and not is_state:
+        if (
+            isinstance(sampler, UniformSampler)
+            and not is_state
+            and (start is None or np.ptp(start) == 0)
+        ):
             found = _with_uniform_groups(found, summary, sampler)
         if is_load:
             found = _for_a_lone_load(found, load_parts)
         elif not is_state and (bounds := _declared(sampler, summary.part)):
-            found = _with_bounds(found, summary, *bounds)
+            ends = np.stack([*bounds, bounds[0] if start is None else start])
+            found = _with_bounds(found, summary, ends.min(axis=0), ends.max(axis=0))
         if is_state:
             ends = visited[name].numpy()[:, : 2 * len(summary.present)]
             ends = ends.max(axis=0, where=np.isfinite(ends), initial=-np.inf)

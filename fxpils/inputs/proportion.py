@@ -20,6 +20,7 @@ from fxpils.inputs.survey import Survey
 # largest, and a nonlinearity that fades at both ends in between.
 FACTORS = 2.0 ** np.array([-60, 60, -20, 20, -6, 12, -2, 6, 2, 4])
 MOST_CANDIDATES = 64
+FURTHEST_LEVEL = 5.0  # In spreads from zero.
 
 
 @dataclass(eq=False)
@@ -53,6 +54,9 @@ def find_proportion(survey: Survey) -> Proportion | None:
     discrete, signature, scales = survey.discrete, survey.signature, survey.scales
     if any(constraint.values.values.any() for constraint in signature.constraints.values()):
         return None
+    states = (signature.inputs[name] for name in signature.stepping.states)
+    if any(_is_level(scales[part.name]) for layout in states for part in layout.parts):
+        return None
     test = _HomogeneityTest(discrete, scales)
     candidates = itertools.islice(_candidates(survey), MOST_CANDIDATES)
     if (loads := next((names for names in candidates if test(names, FACTORS)), None)) is None:
@@ -69,6 +73,11 @@ def find_proportion(survey: Survey) -> Proportion | None:
     return Proportion(loads, test(loads, -FACTORS), magnitudes, means)
 
 
+def _is_level(scale: Scale) -> bool:
+    """Divided by the loads' size, a state of 293 K would vary far more than it ever does."""
+    return bool((np.abs(scale.offset) > FURTHEST_LEVEL * scale.scale).any())
+
+
 def _candidates(survey: Survey) -> Iterator[list[str]]:
     """Sets of inputs, the largest first. Each has the Dirichlet data and the previous state."""
     signature = survey.signature
@@ -76,7 +85,7 @@ def _candidates(survey: Survey) -> Iterator[list[str]]:
         *(name for name in signature.stepping.states if name not in signature.stepping.clocks),
         *(n for c in signature.constraints.values() for n in c.sources),
     }
-    coefficients = survey.solver.reads if survey.is_linear else set()
+    coefficients = {*signature.stepping.clocks, *(survey.solver.reads if survey.is_linear else ())}
     optional = [name for name in signature.inputs if name not in needed | coefficients]
     optional.sort(key=lambda name: -signature.inputs[name].size)
     for count in range(len(optional), -1 if needed else 0, -1):

@@ -96,6 +96,8 @@ class RangeCheck:
                 for sample, column in np.argwhere(beyond)[:1]:
                     size = sizes[sample, 0] if is_load and sizes is not None else None
                     cause = _cause(summary, found[sample], most, column, size)
+                    if summary.name in self._stepping.clocks:
+                        cause = "has run past the times of training. Train with a longer horizon."
                     where = f"of sample {first + sample}{when}"
                     return f"The input '{summary.part.name}' {where} {cause}"
             if (

@@ -14,7 +14,7 @@ from fxpils.core.folds import FLAT, Folds
 from fxpils.core.problem import MappedSampler, RowSampler, Sampler, Stream
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
-from fxpils.inputs.uniform import UniformSampler
+from fxpils.inputs.uniform import UniformSampler, uniform_source
 
 MOST_CORNERS = 256
 DRAWS_OF_NUMBERS, DRAWS_OF_FIELDS = 16, 256
@@ -168,9 +168,8 @@ def check_shapes(
     folds, rng = Folds(mesh), Stream.SURVEY.generator()
     inputs: dict[str, _Numbers | _Draws] = {}
     for name, sampler in samplers.items():
-        source = sampler.source if isinstance(sampler, MappedSampler) else sampler
-        is_numbers = isinstance(source, UniformSampler)
-        inputs[name] = _Numbers(name, sampler, source) if is_numbers else _Draws(name, sampler, rng)  # type: ignore[arg-type]
+        source = uniform_source(sampler)
+        inputs[name] = _Numbers(name, sampler, source) if source else _Draws(name, sampler, rng)
     if not inputs:
         return
     parts = list(inputs.values())

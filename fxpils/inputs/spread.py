@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from fxpils.core.histories import Role
-from fxpils.core.problem import DiscreteProblem, MappedSampler, Sampler, Stream
+from fxpils.core.problem import DiscreteProblem, MappedSampler, Stream
 from fxpils.core.stepping import Schedule
-from fxpils.inputs.uniform import UniformSampler
+from fxpils.inputs.uniform import uniform_source
 
 ROLES = np.array([Role.PEAK, Role.BUSY, Role.BUSY, Role.BUSY])
 # A Latin square: how far along its range each of the numbers in turn lies, in each roll-out.
@@ -23,7 +23,7 @@ def spread_roll_outs(problem: DiscreteProblem) -> Schedule:
     for name, sampler in problem.samplers.items():
         if name in schedule.series or name in signature.starts:
             continue
-        if numbers := _uniform(sampler):
+        if numbers := uniform_source(sampler):
             shares = SHARES[(placed + np.arange(len(numbers.low))) % len(SHARES)].T
             values, placed = numbers.at(shares), placed + len(numbers.low)
             first[name] = sampler.map(values) if isinstance(sampler, MappedSampler) else values
@@ -33,11 +33,6 @@ def spread_roll_outs(problem: DiscreteProblem) -> Schedule:
         rows = _far_apart([pool[name] for name in others], len(ROLES))
         first |= {name: pool[name][rows] for name in others}
     return Schedule(problem.with_copies(first), schedule.series)
-
-
-def _uniform(sampler: Sampler) -> UniformSampler | None:
-    source = sampler.source if isinstance(sampler, MappedSampler) else sampler
-    return source if isinstance(source, UniformSampler) else None
 
 
 def _far_apart(inputs: list[Tensor], count: int) -> list[int]:

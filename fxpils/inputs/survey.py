@@ -14,7 +14,7 @@ from fxpils.core.problem import DiscreteProblem, Stream
 from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
-from fxpils.core.stepping import STEP_TOLERANCE
+from fxpils.core.stepping import STEP_TOLERANCE, Schedule
 from fxpils.inputs.scales import Scale, input_scales, is_flat, levels, unknown_scales
 from fxpils.inputs.spread import spread_roll_outs
 
@@ -121,13 +121,19 @@ def take_survey(
     solver: Solver,
     screen: Screening,
     uncertainty: Callable[[Fields, Fields], np.ndarray],
+    spread: bool = True,
 ) -> Survey:
-    """The scales, with the few solves or roll-outs that gave them as the responses."""
+    """The scales, with the few solves or roll-outs that gave them as the responses.
+
+    Without ``spread``, those are the first roll-outs that are drawn.
+    """
     signature, inputs = problem.signature, problem.many(Stream.SURVEY.generator())
     loads, stepping = screen.check(inputs), signature.stepping
     if stepping:
+        drawn = Schedule(inputs).select(slice(FIRST_SOLVES))
+        schedule = spread_roll_outs(problem) if spread else drawn
         step = solver.stepper(STEP_TOLERANCE)
-        states, given = stepping.visited(step, spread_roll_outs(problem), problem.horizon)
+        states, given = stepping.visited(step, schedule, problem.horizon)
         last = (batches.select(fields, slice(-FIRST_SOLVES, None)) for fields in (states, given))
         after = signature.advance(*last)
         inputs |= {name: torch.cat([given[name], after[name]]) for name in stepping.states}

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fxpils.core.problem import Sampler
+from fxpils.core.problem import MappedSampler, Sampler
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.errors import InputError
 from fxpils.inputs.distribution import (
@@ -56,6 +56,12 @@ class UniformSampler(Sampler):
         if self.fixed is not None:
             np.copyto(values, self.fixed, where=self.index < 0)
         return torch.from_numpy(values)
+
+
+def uniform_source(sampler: Sampler) -> UniformSampler | None:
+    """The few numbers that a sampler's values come from, if they are uniform."""
+    source = sampler.source if isinstance(sampler, MappedSampler) else sampler
+    return source if isinstance(source, UniformSampler) else None
 
 
 class Uniform(Distribution):

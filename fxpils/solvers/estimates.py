@@ -8,6 +8,7 @@ from torch import Tensor
 from fxpils.core import batches
 from fxpils.core.maps import LinearMap
 from fxpils.core.spaces import Fields
+from fxpils.core.stepping import Schedule
 from fxpils.errors import SolveError
 from fxpils.inputs.scales import relative, relative_gradients, squared_units
 from fxpils.inputs.survey import Survey
@@ -48,23 +49,48 @@ class ErrorEstimator:
         self._membership = torch.from_numpy(survey.signature.membership)
 
     def __call__(self, solution: Fields, inputs: Fields, gradient: bool) -> Fields:
-        signature = self._signature
-        units, estimates = squared_units(signature, self._survey.scales), []
+        return self._distances(solution, self._better(solution, inputs), inputs, gradient)
+
+    def along(self, states: list[Fields], schedule: Schedule, gradient: bool) -> Fields:
+        """The error after each step of a roll-out. Each corrected state leads to the next step."""
+        signature, remaining = self._signature, iter(states)
+        if batches.batch_size(schedule.first) == 1:
+            schedule = schedule.select([0] * batches.batch_size(states[0]))
+        carried = dict.fromkeys(signature.unknowns, torch.tensor(0.0))
+
+        def step(inputs: Fields) -> Fields:
+            # With the error so far taken off, what a search leaves is a part of one step's only.
+            batches.check_finite(state := next(remaining))
+            better = self._better({n: x - carried[n] for n, x in state.items()}, inputs)
+            carried.update({name: x - better[name] for name, x in state.items()})
+            return better
+
+        corrected = signature.stepping.run(step, schedule, len(states))
+        found = [self._distances(x, *c, gradient) for x, c in zip(states, corrected, strict=True)]
+        return {name: torch.stack([own[name] for own in found], dim=1) for name in found[0]}
+
+    def _better(self, solution: Fields, inputs: Fields) -> Fields:
+        signature, found = self._signature, []
         for chunk in batches.chunks(solution | inputs, max(1, DOFS_AT_ONCE // signature.size)):
             given = {name: chunk[name] for name in inputs}
             state = signature.stack(signature.impose(chunk, given))
-            better = signature.gauge(signature.unstack(self._corrected(state, given)), given)
-            gauged = signature.gauge(chunk, given)
-            wrong = {name: gauged[name] - better[name] for name in better}
-            if gradient:
-                errors, sizes = (signature.squared_gradients(x, given) for x in (wrong, better))
-                estimates.append(relative_gradients(errors, sizes, signature, self._survey.scales))
-            else:
-                errors, sizes = (signature.squared_norms(x, given) for x in (wrong, better))
-                estimates.append({n: relative(errors[n], sizes[n], units[n]) for n in sizes})
+            found.append(signature.gauge(signature.unstack(self._corrected(state, given)), given))
+        return batches.concatenate(found)
+
+    def _distances(
+        self, solution: Fields, better: Fields, inputs: Fields, gradient: bool
+    ) -> Fields:
+        signature, scales = self._signature, self._survey.scales
+        wrong = {name: x - better[name] for name, x in signature.gauge(solution, inputs).items()}
+        squares = signature.squared_gradients if gradient else signature.squared_norms
+        errors, sizes = squares(wrong, inputs), squares(better, inputs)
+        if gradient:
+            found = relative_gradients(errors, sizes, signature, scales)
+        else:
+            units = squared_units(signature, scales)
+            found = {name: relative(errors[name], sizes[name], units[name]) for name in sizes}
         # A sample without a solution must fail a test such as ``estimate > tolerance`` too.
-        joined = batches.concatenate(estimates)
-        return {name: e.nan_to_num(torch.inf, torch.inf) for name, e in joined.items()}
+        return {name: e.nan_to_num(torch.inf, torch.inf) for name, e in found.items()}
 
     def _corrected(self, state: Tensor, inputs: Fields) -> Tensor:
         """States so much nearer to the solution that they can stand in for it."""
@@ -94,7 +120,8 @@ class ErrorEstimator:
         return better
 
     def _solved(self, state: Tensor, inputs: Fields) -> Tensor:
-        for guess in self._signature.unstack(state), None:
+        is_lost = batches.first_not_finite(inputs)  # An earlier time step had no solution.
+        for guess in () if is_lost else (self._signature.unstack(state), None):
             with suppress(SolveError):
                 return self._signature.stack(self._survey.solver.solve(inputs, guess))[0]
         return torch.full_like(state[0], torch.nan)

@@ -10,6 +10,7 @@ from typing import Any
 from fxpils.errors import InputError
 from fxpils.files import operators
 from fxpils.files.formats import CHECKPOINT
+from fxpils.inputs.scales import Scale
 from fxpils.operator import Operator
 from fxpils.ranks import Ranks
 from fxpils.training.fingerprint import Run, changed_facts, changed_probes, setting_facts
@@ -90,11 +91,15 @@ class Checkpoints:
         changed = changed_facts(old, self._settings | self._facts)
         self._refuse([f"{name} was {before}, not {now}" for name, before, now in changed])
         beside = self._operator_beside()
-        content["scales"] = content["scales"] or beside.get("scales") or operator.scales
+        content["scales"] = content["scales"] or beside.get("scales") or self._scales_of(operator)
         if content["scales"].keys() != operator.scales.keys():
             self._refuse([f"the parts were {[*content['scales']]}, not {[*operator.scales]}"])
         self._refuse(changed_probes(content["probes"], self._run.probes(content["scales"])))
         return content | {"metrics": beside.get("metrics", {})}
+
+    def _scales_of(self, operator: Operator) -> dict[str, Scale]:
+        problem = self._run.problem
+        return problem.former_scales() if operator.scales is problem.scales else operator.scales
 
     def _operator_beside(self) -> dict[str, Any]:
         try:

@@ -26,10 +26,17 @@ END_OF_RANGE = 0.2
 
 def explain_failure(trainer: Trainer, evaluation: Evaluation, sizes: Sizes) -> str | None:
     """The verdict and its likely causes, or None if the operator passes."""
-    if not (failed := evaluation.failures()):
+    failed, poor = evaluation.failures(), evaluation.poor_changes()
+    if not (failed or poor):
         return None
-    causes = [*_causes_in_test(evaluation, failed[0], sizes), *_causes_in_steps(trainer)]
+    causes = [*_causes_in_test(evaluation, (failed or poor)[0], sizes), *_causes_in_steps(trainer)]
     causes = causes or list(_causes_in_loss(trainer))
+    if not failed:
+        found = evaluation.changes[poor[0]]
+        return (
+            f"Training failed: roll-outs of {poor[0]} err by {found['error']:.0%} of its change "
+            f"since the start, and the worst by {found['worst_error']:.0%}. {' '.join(causes)}"
+        )
     return (
         f"Training failed: for {', '.join(failed)} the operator barely beats the mean field, or "
         f"does worse. {' '.join(causes)}"

@@ -107,8 +107,13 @@ def _describe_signature(signature: Signature) -> Iterator[tuple[str, str]]:
         if constraint.gauge:
             count = constraint.gauge.means.matrix.shape[0]
             yield "Gauge", f"{name} has {count} undetermined constant(s); its mean is set to zero"
-    for name, unknown in signature.stepping.states.items():
-        yield "Time step", f"{unknown} feeds back into {name}"
+    for name, source in signature.stepping.states.items():
+        start = signature.starts.get(name)
+        origin = f"as {start}" if isinstance(start, str) else "at its values at set-up"
+        origin = "" if start is None else f", which starts {origin}"
+        yield "Time step", f"{source} feeds back into {name}{origin}"
+    if signature.changing:
+        yield "Histories", ", ".join(signature.changing)
 
 
 def _fields(layouts: dict[str, Layout], plain: str = "constant") -> str:
@@ -153,10 +158,19 @@ def describe_metrics(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
             text = f"{found['peak_error']:.2%} mean, {found['worst_peak_error']:.2%} worst"
             yield "  its peak", text
     for name, errors in metrics.get("error_by_step", {}).items():
-        shown = sorted({0, len(errors) // 2, len(errors) - 1})
-        yield f"Roll-out of {name}", ", ".join(f"{errors[i]:.2%} at step {i + 1}" for i in shown)
+        yield f"Roll-out of {name}", _against_time(errors)
+    for name, found in metrics.get("over_change", {}).items():
+        text = f"{found['error']:.2%} mean, {found['worst_error']:.2%} worst"
+        yield f"Change of {name}", f"errors over its change since the start: {text}"
+        yield "  the mean", _against_time(found["by_step"])
+        yield "  the worst", _against_time(found["worst_by_step"])
     if "warning" in metrics:
         yield "WARNING", metrics["warning"]
+
+
+def _against_time(errors: list[float]) -> str:
+    shown = sorted({0, len(errors) // 2, len(errors) - 1})
+    return ", ".join(f"{errors[i]:.2%} at step {i + 1}" for i in shown)
 
 
 def _test_samples(metrics: dict[str, Any]) -> str:

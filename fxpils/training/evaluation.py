@@ -1,7 +1,8 @@
 """An operator's errors on test samples, against finite-element solves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from fxpils.core.stepping import Schedule
 from fxpils.inputs.scales import Scale, levels, relative, relative_gradients, squared_units
 from fxpils.operator import Operator
 from fxpils.ranks import Ranks
+from fxpils.training.changes import change_metrics, squares
 from fxpils.training.outputs import Measured, measure, output_metrics
 
 # An error above this fraction of the variation between samples is no better than a mean field.
@@ -22,6 +24,14 @@ FAILURE = 0.5
 
 Case = tuple[Schedule, list[Fields]]
 """A batch of inputs, and its reference solution after each time step."""
+
+
+class Example(NamedTuple):
+    """Some test samples, with their unknowns and outputs as ``(samples, steps, dofs)``."""
+
+    schedule: Schedule
+    predictions: Fields
+    references: Fields
 
 
 @dataclass
@@ -38,7 +48,8 @@ class Evaluation:
         rises: Those of the reference above its level at rest, for a part that stays far from zero.
         units: That of a field of the part's usual size, which stands in for a reference of zero.
         outputs: The errors of the outputs.
-        example: The inputs, predictions and references of this rank's first batch, with outputs.
+        changes: For a time step, those of all results relative to their change since the start.
+        example: The first of this rank's samples.
     """
 
     errors: Fields
@@ -50,7 +61,8 @@ class Evaluation:
     rises: Fields
     units: dict[str, float]
     outputs: dict[str, dict[str, float]]
-    example: tuple[Fields, Fields, Fields] | None
+    changes: dict[str, dict[str, Any]]
+    example: Example | None
 
     def relative_errors(self) -> Fields:
         """Each sample's error, over all time steps together."""
@@ -77,6 +89,15 @@ class Evaluation:
         slopes = {name: e.mean().item() for name, e in self.gradient_errors.items()}
         return [n for n, e in errors.items() if not (e < FAILURE and slopes.get(n, 0) < FAILURE)]
 
+    def poor_changes(self) -> list[str]:
+        """The parts whose roll-outs err by half of their change, or in one case by all of it."""
+        return [
+            name
+            for name, found in self.changes.items()
+            if name in self.errors
+            and not (found["error"] < FAILURE and found["worst_error"] < 2 * FAILURE)
+        ]
+
     def metrics(self) -> dict[str, Any]:
         errors = self.relative_errors()
         metrics: dict[str, Any] = {
@@ -95,6 +116,8 @@ class Evaluation:
         }
         if self.outputs:
             metrics["outputs"] = self.outputs
+        if self.changes:
+            metrics["over_change"] = self.changes
         if any(e.shape[1] > 1 for e in self.errors.values()):
             metrics["error_by_step"] = {
                 name: relative(e, self.references[name][:, 1:], self.units[name]).mean(0).tolist()
@@ -111,60 +134,15 @@ def evaluate(
 
     Each rank brings its own cases. Without any, there is no evaluation.
     """
-    signature = operator.signature
-
-    def norms(
-        stacked: Tensor, inputs: Fields | None = None, of: Callable[..., Fields] | None = None
-    ) -> Fields:
-        flat = (of or signature.squared_norms)(signature.unstack(stacked.flatten(0, 1)), inputs)
-        return {name: values.view(stacked.shape[:2]) for name, values in flat.items()}
-
-    def gradients(stacked: Tensor, inputs: Fields | None) -> Fields:
-        return {n: x.sum(1) for n, x in norms(stacked, inputs, signature.squared_gradients).items()}
-
-    scales, parts = operator.scales, signature.stacked_parts()
-    raised = [p.name for p in parts if _is_raised(scales[p.name])]
-    errors, references, spreads, slopes, rises, example = [], [], [], [], [], None
-    resting, measured = [], []
-    sums: Any = 0
-    for schedule, states in cases:
-        inputs = schedule.first
-        exact = torch.stack([signature.stack(state) for state in states], dim=1)
-        # Unlike ``rollout``, this goes on however far a state strays.
-        steps = list(signature.stepping.run(operator.predict_in_chunks, schedule, len(states)))
-        predicted = torch.stack([signature.stack(state) for state, _ in steps], dim=1)
-        solved = list(signature.stepping.replay(states, schedule))
-        given = [own for _, own in solved]
-        outputs = _outputs(signature, steps), _outputs(signature, solved)
-        measured.append(measure(signature, *outputs, given))
-        if example is None:
-            guessed, true = signature.unstack(predicted), signature.unstack(exact)
-            example = (inputs, guessed | outputs[0], true | outputs[1])
-            # Variances are taken about one sample, lest they cancel against a large mean.
-            pivot = exact[:1]
-        initial = {name: torch.zeros_like(values) for name, values in states[0].items()}
-        initial |= signature.stepping.previous(inputs)
-        moved = _placed(signature, given)
-        errors.append(norms(predicted - exact, moved))
-        resting.append(norms(predicted - exact) if moved else errors[-1])
-        whole = torch.cat([signature.stack(initial)[:, None], exact], dim=1)
-        references.append(norms(whole, _placed(signature, [inputs, *given])))
-        spreads.append(norms(exact - pivot))
-        wrong, right = gradients(predicted - exact, moved), gradients(exact, moved)
-        slopes.append(relative_gradients(wrong, right, signature, scales))
-        rest = torch.from_numpy(levels(signature, scales, "rest")) if raised else None
-        above = {} if rest is None else norms(exact - rest, moved)
-        rises.append({name: above[name] for name in raised})
-        sums = sums + (exact - pivot).sum(dim=0, keepdim=True)
-
-    share = None
-    if example is not None:
-        spread = batches.concatenate(spreads)
+    signature, scales, share = operator.signature, operator.scales, None
+    comparison, norms = _Comparison(operator), partial(_norms, signature)
+    compared = [comparison.of_batch(*case) for case in cases]
+    if compared:
+        spread = batches.concatenate(batch.figures["spreads"] for batch in compared)
         count = batches.batch_size(spread)
-        shift = norms(sums / count)
-        variance = {name: spread[name].mean(dim=0) - shift[name][0] for name in spread}
-        mean = pivot + sums / count
-        share = _Share(errors, resting, references, slopes, rises, measured, count, mean, variance)
+        shift = comparison.sums.div_(count)[None]
+        variance = {n: spread[n].mean(dim=0) - x[0] for n, x in norms(shift).items()}
+        share = _Share(compared, count, shift + comparison.pivot, variance)
     shares = [share for share in (ranks or Ranks()).collect(share) if share]
     if not shares:
         return None
@@ -178,32 +156,104 @@ def evaluate(
     }
     offsets = torch.from_numpy(levels(signature, scales, "offset"))
     departures = norms(torch.tensordot(weights, means, 1)[None] - offsets)
+    compared = [batch for share in shares for batch in share.batches]
+    figures = {k: batches.concatenate(b.figures[k] for b in compared) for k in compared[0].figures}
+    wrong, right = ({n: x.sum(1) for n, x in figures[k].items()} for k in ("wrong", "right"))
     return Evaluation(
-        batches.concatenate(batch for share in shares for batch in share.errors),
-        batches.concatenate(batch for share in shares for batch in share.resting),
-        batches.concatenate(batch for share in shares for batch in share.references),
+        figures["errors"],
+        figures["resting"],
+        figures["references"],
         variations,
         departures,
-        batches.concatenate(batch for share in shares for batch in share.slopes),
-        batches.concatenate(batch for share in shares for batch in share.rises),
-        squared_units(signature, operator.scales),
-        output_metrics(signature, [batch for share in shares for batch in share.measured]),
-        example,
+        relative_gradients(wrong, right, signature, scales),
+        figures["rises"],
+        squared_units(signature, scales),
+        output_metrics(signature, [batch.outputs for batch in compared]),
+        change_metrics(signature, figures["changes"]),
+        comparison.example,
     )
 
 
-def _outputs(signature: Signature, steps: list[tuple[Fields, Fields]]) -> Fields:
-    """From each step's solution and inputs to ``(samples, steps, dofs)``."""
-    outputs = [signature.evaluate(*step) for step in steps]
-    return {name: torch.stack([own[name] for own in outputs], dim=1) for name in signature.outputs}
+def _norms(signature: Signature, stacked: Tensor) -> Fields:
+    """From ``(rows, steps, dofs)`` to each part's ``(rows, steps)``."""
+    return _by_step([signature.squared_norms(signature.unstack(x)) for x in stacked.unbind(1)])
 
 
-def _placed(signature: Signature, steps: list[Fields]) -> Fields | None:
-    """If the mesh moves, the inputs of every step of every sample as one batch."""
-    if signature.motion is None:
-        return None
-    flat = {n: torch.stack([own[n] for own in steps], dim=1).flatten(0, 1) for n in steps[0]}
-    return signature.placed(flat)
+def _by_step(steps: list[Fields]) -> Fields:
+    return {name: torch.stack([step[name] for step in steps], dim=1) for name in steps[0]}
+
+
+class _Compared(NamedTuple):
+    """One batch's squared norms of each kind, ``(samples, steps)``, and its outputs' figures."""
+
+    figures: dict[str, Fields]
+    outputs: Measured
+
+
+class _Comparison:
+    """Takes predictions and references step by step, and keeps little more than their norms.
+
+    Attributes:
+        pivot: One reference, ``(steps, dofs)``. Variances are taken about it, lest they cancel
+            against a large mean.
+        sums: Those of all references' differences from it.
+        example: The first batch of a steady problem, or else the first roll-out.
+    """
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator, self._signature, scales = operator, operator.signature, operator.scales
+        parts = self._signature.stacked_parts()
+        self._raised = [part.name for part in parts if _is_raised(scales[part.name])]
+        self._rest = torch.from_numpy(levels(self._signature, scales, "rest"))[None]
+        self.example: Example | None = None
+
+    def of_batch(self, schedule: Schedule, states: list[Fields]) -> _Compared:
+        signature, stepping = self._signature, self._signature.stepping
+        if is_first := self.example is None:
+            self.pivot = torch.cat([signature.stack(batches.select(x, [0])) for x in states])
+            self.sums = torch.zeros_like(self.pivot)
+        previous = stepping.previous(schedule.first)
+        start = signature.unstack(self._rest) | previous
+        initial = {n: previous.get(n, torch.zeros_like(x)) for n, x in states[0].items()}
+        rows = torch.arange(1 if stepping else batches.batch_size(schedule.first))
+        # Unlike ``rollout``, this goes on however far a state strays.
+        predictions = stepping.run(self._operator.predict_in_chunks, schedule, len(states))
+        figures, outputs, shown = list[dict[str, Fields]](), [], []
+        for pair in zip(predictions, stepping.replay(states, schedule), strict=True):
+            predicted, exact = (u | signature.evaluate(u, given) for u, given in pair)
+            start, inputs = {n: start.get(n, x) for n, x in exact.items()}, pair[1][1]
+            changes = squares(signature, predicted, exact, start) if stepping else {}
+            figures.append(self._of_step(len(figures), predicted, exact, inputs, changes))
+            outputs.append(measure(signature, predicted, exact, inputs))
+            shown += [[batches.select(x, rows) for x in (predicted, exact)]] if is_first else []
+        if is_first:
+            guessed, true = (_by_step(list(steps)) for steps in zip(*shown, strict=True))
+            self.example = Example(schedule.select(rows), guessed, true)
+        found = {kind: _by_step([step[kind] for step in figures]) for kind in figures[0]}
+        for name, x in signature.squared_norms(initial, schedule.first).items():
+            found["references"][name] = torch.cat([x[:, None], found["references"][name]], dim=1)
+        return _Compared(found, {n: np.stack([o[n] for o in outputs], axis=1) for n in outputs[0]})
+
+    def _of_step(
+        self, step: int, predicted: Fields, exact: Fields, inputs: Fields, changes: Fields
+    ) -> dict[str, Fields]:
+        signature = self._signature
+        norms, stacked = signature.squared_norms, signature.stack(exact)
+        moved = signature.placed(inputs) if signature.motion else None
+        exact = {name: exact[name] for name in signature.unknowns}
+        error = {name: predicted[name] - values for name, values in exact.items()}
+        above = norms(signature.unstack(stacked - self._rest), moved) if self._raised else {}
+        self.sums[step] += (spread := stacked - self.pivot[step]).sum(dim=0)
+        return {
+            "errors": (errors := norms(error, moved)),
+            "resting": norms(error) if moved else errors,
+            "references": norms(exact, moved),
+            "spreads": norms(signature.unstack(spread)),
+            "wrong": signature.squared_gradients(error, moved),
+            "right": signature.squared_gradients(exact, moved),
+            "rises": {name: above[name] for name in self._raised},
+            "changes": changes,
+        }
 
 
 def _is_raised(scale: Scale) -> bool:
@@ -214,12 +264,7 @@ def _is_raised(scale: Scale) -> bool:
 class _Share(NamedTuple):
     """One rank's norms, and the mean and variance of its references."""
 
-    errors: list[Fields]
-    resting: list[Fields]
-    references: list[Fields]
-    slopes: list[Fields]
-    rises: list[Fields]
-    measured: list[Measured]
+    batches: list[_Compared]
     samples: int
     mean: Tensor
     variance: Fields

@@ -72,7 +72,12 @@ class Run:
         states = _states(discrete, scales, rng)
         residuals = [r for state in states for r in discrete.residual(state, inputs).values()]
         arrays: dict[str, list[Any]] = {
-            "problem": [discrete.signature.mesh.points, *inputs.values(), *residuals],
+            "problem": [
+                discrete.signature.mesh.points,
+                *inputs.values(),
+                *residuals,
+                *_changes(discrete, states[-1], inputs),
+            ],
             "rows": [s.rows for s in discrete.samplers.values() if isinstance(s, RowSampler)],
             "loss": self._own_losses(states[-1], inputs),
         }
@@ -102,6 +107,17 @@ def _states(
         rough[name] = scaling.restore(torch.from_numpy(noise))
         constant[name] = scaling.restore(torch.from_numpy(0 * noise))
     return constant, rough
+
+
+def _changes(problem: DiscreteProblem, state: Fields, inputs: Fields) -> list[torch.Tensor]:
+    """What else decides the next time step: the outputs that are fed back, and the histories."""
+    signature, steps = problem.signature, np.linspace(0, problem.horizon - 1, 8).astype(int)
+    names = [name for name in signature.stepping.results if name in signature.outputs]
+    series = (
+        problem.schedule(8, Stream.FINGERPRINT.generator(0, 0)).series if problem.histories else {}
+    )
+    histories = [torch.cat([own.at(int(step)) for step in steps]) for own in series.values()]
+    return [*signature.evaluate(state, inputs, names).values(), *histories]
 
 
 def _measures(array: Any, rng: np.random.Generator) -> tuple[float, float]:

@@ -12,14 +12,14 @@ from typing import Any
 
 import filelock
 import numpy as np
+import torch
 
-from fxpils.core import batches
-from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.files.operators import FILE_NAME
 from fxpils.files.results import Results
 from fxpils.operator import Operator
 from fxpils.paths import replacing
+from fxpils.training.evaluation import Example
 
 CHECKPOINT, LOCK, PENDING = "checkpoint.h5", ".lock", "pending"
 REPORTS = ("training.png", "prediction.png", "rollout.png", "prediction.xdmf", "prediction.xdmf.h5")
@@ -133,17 +133,22 @@ class RunFolder:
             curve = ([w[-1] + 1 for w in windows], [values[w].mean() for w in windows])
             plot_curves(picture, {"loss": curve}, "step", "loss / loss of a constant")
 
-    def save_example(self, operator: Operator, example: tuple[Fields, Fields, Fields]) -> None:
+    def save_example(self, operator: Operator, example: Example) -> None:
         """The first test sample as a picture, and in XDMF a batch of them or its roll-out."""
         signature = operator.signature
-        shown = slice(1 if signature.stepping else None)
-        inputs, predictions, references = (batches.select(fields, shown) for fields in example)
+        schedule, predictions, references = example
+        steps = range(next(iter(references.values())).shape[1])
+        per_step: Any = {
+            n: torch.stack([s.at(i) for i in steps]) for n, s in schedule.series.items()
+        }
+        inputs = {name: x for name, x in schedule.first.items() if name not in per_step}
         # The meshes are the references'.
-        solved = Results.of(signature, references, inputs)
+        solved = Results.of(signature, references, inputs, per_step)
         with _dispensable(picture := self._target / "prediction.png"):
             replace(solved, fields=predictions).plot(picture, 0, references)
 
         layouts, fields = dict(signature.inputs), {n: x[:, None] for n, x in inputs.items()}
+        fields |= {name: values.transpose(0, 1) for name, values in per_step.items()}
         for name, layout in signature.results.items():
             prediction, reference = predictions[name], references[name]
             labels = name, f"{name} (reference)", f"{name} (error)"
@@ -152,12 +157,16 @@ class RunFolder:
         with _dispensable(xdmf := self._target / "prediction.xdmf", xdmf.with_suffix(".xdmf.h5")):
             Results(signature, layouts, fields, solved.inputs, bool(signature.stepping)).write(xdmf)
 
-        if by_step := operator.metrics.get("error_by_step"):
-            curves: Any = {name: (range(1, len(e) + 1), e) for name, e in by_step.items()}
+        if len(steps) > 1:
+            curves: Any = {
+                f"{name}{label}": (np.add(steps, 1), found[key])
+                for name, found in operator.metrics.get("over_change", {}).items()
+                for key, label in (("by_step", ""), ("worst_by_step", ", worst roll-out"))
+            }
             with _dispensable(picture := self._target / "rollout.png"):
                 from fxpils.files.pictures import plot_curves
 
-                plot_curves(picture, curves, "time step", "mean relative error")
+                plot_curves(picture, curves, "time step", "error / change since the start")
 
 
 def _rescue(operator: Operator) -> Path | None:

@@ -18,33 +18,29 @@ Those of numbers are their values, ``(samples, steps, 2, numbers)``. Those of a 
 """
 
 
-def measure(
-    signature: Signature, predicted: Fields, exact: Fields, inputs: list[Fields]
-) -> Measured:
-    """From ``(samples, steps, dofs)`` outputs, and the inputs of each step."""
-    steps: dict[str, list[Any]] = {}
-    for step, given in enumerate(inputs if signature.outputs else []):
-        places = placements(signature, given)
-        for name, output in signature.outputs.items():
-            pairs = torch.stack([predicted[name][:, step], exact[name][:, step]], dim=1).numpy()
-            for part in output.layout.parts:
-                figures: Any = pairs[..., part.dofs[0]]
-                if not is_uniform(part):
-                    figures = [
-                        (
-                            place.squared_norms(part, np.stack([pair[0] - pair[1], pair[1]])),
-                            peaks(np.stack([place.values(part, field) for field in pair])),
-                        )
-                        for place, pair in zip(places, pairs, strict=True)
-                    ]
-                steps.setdefault(part.name, []).append(figures)
-    return {name: np.stack(figures, axis=1) for name, figures in steps.items()}
+def measure(signature: Signature, predicted: Fields, exact: Fields, inputs: Fields) -> Measured:
+    """Those of one step, without that axis."""
+    found, places = {}, placements(signature, inputs) if signature.outputs else []
+    for name, output in signature.outputs.items():
+        pairs = torch.stack([predicted[name], exact[name]], dim=1).numpy()
+        for part in output.layout.parts:
+            figures: Any = pairs[..., part.dofs[0]]
+            if not is_uniform(part):
+                figures = [
+                    (
+                        place.squared_norms(part, np.stack([pair[0] - pair[1], pair[1]])),
+                        peaks(np.stack([place.values(part, field) for field in pair])),
+                    )
+                    for place, pair in zip(places, pairs, strict=True)
+                ]
+            found[part.name] = np.asarray(figures)
+    return found
 
 
 def output_metrics(signature: Signature, measured: list[Measured]) -> dict[str, dict[str, float]]:
     """Each output's mean and worst relative error, over all steps of a roll-out together."""
     metrics = {}
-    for part in (part for output in signature.outputs.values() for part in output.layout.parts):
+    for part in (part for layout in signature.reported.values() for part in layout.parts):
         figures = np.concatenate([batch[part.name] for batch in measured])
         if is_uniform(part):
             metrics[part.name] = _of_numbers(figures[:, :, 0], figures[:, :, 1])

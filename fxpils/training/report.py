@@ -10,6 +10,7 @@ import torch
 
 from fxpils.core.problem import batches_of_test, row_keys
 from fxpils.core.spaces import Fields
+from fxpils.core.stepping import Schedule
 from fxpils.networks.network import Network
 from fxpils.training.diagnosis import explain_failure
 from fxpils.training.display import Display
@@ -69,8 +70,9 @@ def measure_errors(trainer: Trainer, display: Display) -> tuple[dict[str, Any], 
                 references = trainer.problem.references(index, size)
                 failures.extend(references.failures.values())
                 if references.states:
-                    keys.append({n: row_keys(x.numpy()) for n, x in references.inputs.items()})
-                    sizes.append(_sizes(references.inputs))
+                    inputs = _with_histories(references.schedule, len(references.states))
+                    keys.append({n: row_keys(x.numpy()) for n, x in inputs.items()})
+                    sizes.append(_sizes(inputs))
                     yield references.schedule, references.states
                 advance(done / len(mine), f"{count} samples against finite-element solves")
 
@@ -104,6 +106,15 @@ def with_verdict(metrics: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
         sentences.insert(1, "It has been trained further since, but not tested again.")
     warning = " ".join(filter(None, sentences))
     return metrics | {"failed": True, "failure": failure, "warning": warning}
+
+
+def _with_histories(schedule: Schedule, steps: int) -> Fields:
+    """The first inputs, but for one that changes its values at several steps, side by side."""
+    chosen = range(0, steps, 1 + steps // 16)
+    return schedule.first | {
+        name: torch.cat([series.at(step) for step in chosen], dim=1)
+        for name, series in schedule.series.items()
+    }
 
 
 def _sizes(inputs: Fields) -> dict[str, np.ndarray]:

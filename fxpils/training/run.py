@@ -52,7 +52,7 @@ from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_sign
 T = TypeVar("T")
 VERDICT = ("failed", "failure", "warning")
 """The metrics that a user's report cannot take back."""
-TEST_COPIES = 6  # Of a batch's roll-outs: references, predictions and their differences.
+TEST_COPIES = 2  # Of a batch's roll-outs: the references, and single ones to compare and show.
 
 Report = Callable[[Any, Operator, Path], dict[str, Any] | None]
 
