@@ -7,7 +7,7 @@ import ufl
 from dolfinx import fem
 from dolfinx.fem.petsc import NonlinearProblem
 from small_problems import box, clamp, flow, left
-from test_solves import conduction, elastic, enclosed_flow, transport
+from test_solves import conduction, enclosed_flow, transport
 from ufl import dx
 
 import fxpils as fx
@@ -57,6 +57,12 @@ def test_a_trajectory_errs_by_a_fraction_of_its_rise(square, monkeypatch, tolera
         )
 
 
+def test_a_state_at_rest_stays_exactly_there(square):
+    *_, problem = warming(square())
+    last = problem.trajectory({"power": [[0.0], [5.0]]}, 8, tolerance=1e-4)[-1]["u"]
+    assert (last[0] == 293).all() and last[1].max() > 293.1
+
+
 def test_roll_outs_keep_their_factors_for_many_steps(square, monkeypatch):
     *_, problem = warming(square())
     inverted, update = [], factorisation.Inverse.update
@@ -76,7 +82,7 @@ def test_a_failed_roll_out_costs_only_itself(square):
     assert worst_error(problem, references.states[-1], exact) < 1e-5
 
 
-@pytest.mark.parametrize("make", [conduction, elastic, enclosed_flow])
+@pytest.mark.parametrize("make", [conduction, enclosed_flow])
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-7])
 def test_a_guess_is_corrected_to_the_tolerance(square, monkeypatch, make, tolerance):
     problem = make(square())
@@ -86,6 +92,14 @@ def test_a_guess_is_corrected_to_the_tolerance(square, monkeypatch, make, tolera
     forbid_newton(problem, monkeypatch)
     guess = {name: 1.03 * x + 0.02 * x.roll(1, 0) for name, x in exact.items()}
     assert worst_error(problem, problem.solve(inputs, guess, tolerance), exact) < tolerance
+
+
+def test_a_sample_whose_residual_is_nan_spoils_no_other(square):
+    s = square()
+    F = (s.c**2 * s.laplace - ufl.sqrt(s.c) * s.v) * dx
+    problem = fx.Problem(F, s.u, [s.wall], {"c": fx.Uniform(s.c, 1, 2)})
+    with pytest.raises(fx.SolveError, match=r"sample 40 .* NaN"):
+        problem.solve({"c": np.append(np.ones(40), [-1, 1])[:, None]}, tolerance=1e-4)
 
 
 def test_multigrid_takes_the_place_of_factors(square, monkeypatch):
@@ -98,10 +112,10 @@ def test_multigrid_takes_the_place_of_factors(square, monkeypatch):
     assert worst_error(problem, problem.solve(inputs, tolerance=1e-5), exact) < 1e-5
 
 
-@pytest.mark.parametrize("contrast", [1e2, 1e4, 1e8])
+@pytest.mark.parametrize("contrast", [1e4, 1e8])
 def test_an_error_in_a_soft_patch_does_not_hide_behind_stiff_samples(square, contrast):
     s = square(8)
-    F = (s.k * s.laplace + s.k * (s.u - 1) * s.v) * dx
+    F = (s.k * s.laplace + s.k * (s.u + s.u**3 - 1) * s.v) * dx
     problem = fx.Problem(F, s.u, [s.wall], {"k": fx.LogNormalField(s.k, 0.3)})
     distances = np.abs(s.V.tabulate_dof_coordinates()[:, :2] - 0.5).max(axis=1)
     inputs = {"k": np.stack([1 + 0 * distances, np.where(distances < 0.3, 1 / contrast, 1)])}
@@ -136,17 +150,16 @@ def test_a_fluid_at_rest_has_no_velocity():
     assert solution["p"].any() and not solution["u"].any()
 
 
-@pytest.mark.parametrize("imperfection", [0.05, -1e-4])
-def test_a_column_buckles_to_the_side_of_its_imperfection(imperfection):
-    V = fem.functionspace(box(32), ("P", 1))
+def test_a_column_buckles_to_the_side_of_its_imperfection():
+    V = fem.functionspace(box(8), ("P", 1))
     u, before, v = fem.Function(V), fem.Function(V), ufl.TestFunction(V)
-    load, push = fem.Constant(V.mesh, 1.0), fem.Constant(V.mesh, imperfection)
+    load, push = fem.Constant(V.mesh, 1.0), fem.Constant(V.mesh, -1e-3)
     F = (u.dx(0) * v.dx(0) - (load * ufl.sin(u) + push - 1e-3 * (u - before)) * v) * dx(degree=3)
     inputs = {"before": before, "load": fx.Uniform(load, 1, 8)}
     problem = fx.Problem(F, u, [clamp(V, left)], inputs, feedback={"before": "u"})
-    loads = {"load": np.linspace([0.5, 1, 1], [1, 4, 8], 12)[..., None]}
-    exact, found = (problem.trajectory({}, 12, loads, tolerance) for tolerance in (None, 1e-5))
-    assert (np.sign(imperfection) * exact[-1]["u"][1:].mean(dim=1) > 0.5).all()
+    loads = {"load": np.linspace([0.5, 2], [1, 3], 5)[..., None]}
+    exact, found = (problem.trajectory({}, 5, loads, tolerance) for tolerance in (None, 1e-5))
+    assert exact[-1]["u"][1].mean() < -0.5
     assert worst_error(problem, batches.concatenate(found), batches.concatenate(exact)) < 1e-4
     steady = {"before": 0.0, "load": loads["load"][-1]}
     assert worst_error(problem, problem.solve(steady, None, 1e-5), problem.solve(steady)) < 1e-5

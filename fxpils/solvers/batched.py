@@ -1,6 +1,5 @@
 """Solves a whole batch with its batched residual and one inverse for all samples."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,20 +8,15 @@ import torch
 
 from fxpils.core import batches
 from fxpils.core.problem import DiscreteProblem
+from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
-from fxpils.core.system import System
-from fxpils.errors import SolveError
 from fxpils.solvers.anderson import Anderson, reciprocal
-from fxpils.solvers.factorisation import Factorisation, Inverse
-from fxpils.solvers.krylov import inverse_of
+from fxpils.solvers.factorisation import Factorisation, Inverse, can_factorise
 from fxpils.solvers.newton import EPSILON, NOISE_MARGIN, TOLERANCE
 from fxpils.solvers.preconditioners import multipliers
 
-# Costs are in iterations of one sample. They are fixed, so that results can be reproduced.
-NEWTON_COST, INVERSE_COST, JACOBIAN_COST = 50, 25, 5
-MOST_JACOBIANS = 8  # In the mean that is inverted.
-LONGEST_PAUSE = 32
-WINDOW = 8  # The iterations over which a sample's rate of convergence is judged.
+DOFS_AT_ONCE, SAMPLES_AT_ONCE = 1_000_000, 32
+WINDOW = 5  # The iterations over which a sample's rate of convergence is judged.
 USUAL_GAIN, USUAL_ITERATIONS = 2.0, 6
 PROBE_LIFE = 16  # In time steps.
 NUDGE, RECOVERED = 1e-6, 0.05  # A probe's size against the state's, and what may remain of it.
@@ -67,24 +61,33 @@ class SharedInverse:
         self._problem, self._inverse, self._reads, self.work = problem, inverse, reads, 0
         self._masses = problem.signature.membership * np.abs(inverse.system.masses)[:, None]
         self._is_direct = isinstance(inverse, Factorisation)
+        self._budget = newton_cost(problem.signature, reads)
         self._probed: Fields = {}
         self._gains, self._age = np.empty(0), PROBE_LIFE
 
     def solve(self, batch: Batch, tolerance: float, stable: bool) -> np.ndarray:
         """The rows that it solves, in place. With ``stable``, none is at an energy's saddle."""
-        energy, rows = self._energy if stable else None, np.arange(len(batch.states))
-        if self._is_direct and not self._reads:
-            return self._iterate(batch, rows, tolerance)
-        if energy is not None or not self._has_recent_probes(batch):
-            self._gains, self._age, self._probed = np.full(len(rows), np.nan), 0, batch.inputs
+        energy, count = self._energy if stable else None, len(batch.states)
+        if self._is_direct and not self._reads:  # It is each sample's own inverse.
+            self._gains = np.ones(count)
+        elif energy is not None or not self._has_recent_probes(batch):
+            self._gains, self._age, self._probed = np.full(count, np.nan), 0, batch.inputs
         self._age += 1
         batch.gains = np.fmax(batch.gains, self._gains)
-        rows = self._iterate(batch, rows, tolerance)
-        if len(unprobed := rows[np.isnan(self._gains[rows])]):
-            self._gains[unprobed] = self._probe(batch, unprobed, energy)[unprobed]
-        batch.gains, rows = np.fmax(batch.gains, self._gains), rows[~np.isnan(self._gains[rows])]
-        is_short = batch.gains[rows] * batch.remainders[rows] > 1
-        return np.append(rows[~is_short], self._iterate(batch, rows[is_short], tolerance))
+        size = int(np.clip(DOFS_AT_ONCE // len(self._masses), 1, SAMPLES_AT_ONCE))
+        solved, before = np.empty(0, int), self.work
+        for block in np.split(np.arange(count), range(size, count, size)):
+            rows = self._iterate(batch, block, tolerance)
+            if len(unprobed := rows[np.isnan(self._gains[rows])]):
+                self._gains[unprobed] = self._probe(batch, unprobed, energy)[unprobed]
+            batch.gains = np.fmax(batch.gains, self._gains)
+            rows = rows[~np.isnan(self._gains[rows])]
+            is_short = batch.gains[rows] * batch.remainders[rows] > 1
+            further = self._iterate(batch, rows[is_short], tolerance)
+            solved = np.concatenate([solved, rows[~is_short], further])
+            if self.work - before > len(solved) * self._budget:
+                break
+        return solved
 
     def _has_recent_probes(self, batch: Batch) -> bool:
         """Whether it is a time step whose Jacobians have only drifted with the state since then."""
@@ -103,8 +106,7 @@ class SharedInverse:
 
     def _residuals(self, states: np.ndarray, batch: Batch, rows: np.ndarray) -> np.ndarray:
         self.work += len(rows)
-        inputs = batch.inputs if len(rows) == len(batch.states) else None
-        inputs = inputs or batches.select(batch.inputs, rows)
+        inputs = batches.select(batch.inputs, rows)
         return self._problem.stacked_residual(torch.from_numpy(states), inputs).numpy()
 
     def _sizes(self, vectors: np.ndarray) -> np.ndarray:
@@ -121,9 +123,9 @@ class SharedInverse:
         """Those of the rows that converge."""
         anderson, done = Anderson(len(rows), self._masses), np.zeros(len(batch.states), bool)
         rounding = np.zeros((len(done), self._masses.shape[1]))
-        excesses = np.full((len(done), NEWTON_COST), np.inf)
+        excesses = np.full((len(done), 2 * self._budget), np.inf)
         last_corrections = np.empty_like(batch.states)
-        for count in range(NEWTON_COST):
+        for count in range(2 * self._budget):
             if not len(rows):
                 break
             states = batch.states[rows]
@@ -148,10 +150,12 @@ class SharedInverse:
             is_noise = ((sizes > 0) & (sizes <= NOISE * rounding[rows])).any(axis=1)
             done[rows] = converged & ~is_noise
             batch.checked[rows], batch.residuals[rows] = states, residuals
-            batch.states[rows] = following
+            # A state that does not change is to gather no rounding errors.
+            is_still = converged & (self._against(following - states, TOLERANCE * sizes) <= 1)
+            batch.states[rows] = np.where(is_still[:, None], states, following)
             batch.remainders[rows], last_corrections[rows] = remainders, corrections
             excesses[rows, count] = batch.gains[rows] * remainders
-            left = ~converged & _is_on_course(excesses[rows, : count + 1])
+            left = ~converged & _is_on_course(excesses[rows, : count + 1], self._budget)
             anderson.keep(left)
             rows = rows[left]
         return np.flatnonzero(done)
@@ -180,9 +184,9 @@ class SharedInverse:
         nudges = NUDGE * np.where(levels > 0, levels, levels.max() or 1.0)
         errors, gains = np.tile(self._disturbance, (len(rows), 1)), np.zeros(len(passed))
         anderson = Anderson(len(rows), weights[:, None] ** 2)
-        excesses = np.full((len(passed), NEWTON_COST), np.inf)
+        excesses = np.full((len(passed), 2 * self._budget), np.inf)
         met: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in passed]
-        for count in range(NEWTON_COST):
+        for count in range(2 * self._budget):
             disturbed = self._residuals(batch.checked[rows] + nudges * errors, batch, rows)
             forces = (disturbed - batch.residuals[rows]) / nudges
             corrections = self._inverse.approximate(forces)
@@ -194,7 +198,7 @@ class SharedInverse:
             errors = anderson.advance(errors, corrections, np.ones((len(rows), 1)))
             excesses[rows, count] = np.abs(weights * errors).max(axis=1) / RECOVERED
             passed[rows] = excesses[rows, count] <= 1
-            left = ~passed[rows] & _is_on_course(excesses[rows, : count + 1])
+            left = ~passed[rows] & _is_on_course(excesses[rows, : count + 1], self._budget)
             anderson.keep(left)
             rows, errors, nudges = rows[left], errors[left], nudges[left]
             if not len(rows):
@@ -203,13 +207,22 @@ class SharedInverse:
         return np.where(passed, gains, np.nan)
 
 
-def _is_on_course(excesses: np.ndarray) -> np.ndarray:
-    """Whether each row falls so fast that it reaches one sooner than Newton's method would."""
+def newton_cost(signature: Signature, reads: set[str]) -> int:
+    """In iterations of one sample. It is reckoned, not timed, so that results can be reproduced."""
+    if not can_factorise(signature):
+        return 60
+    # In 3D a factorisation outgrows its assembly, and the passes over its factors.
+    linear = np.clip(signature.size ** (2 / 3) / 15 * (signature.mesh.tdim == 3), 15, 60)
+    return int(linear) * (1 if reads.isdisjoint(signature.unknowns) else 3)
+
+
+def _is_on_course(excesses: np.ndarray, budget: int) -> np.ndarray:
+    """Whether each row falls so fast that it reaches one within ``budget`` more iterations."""
     is_finite, count = np.isfinite(excesses[:, -1]), excesses.shape[1]
     if count <= WINDOW:
         return is_finite
     now, before = (np.log(x.min(axis=1)) for x in (excesses[:, -2:], excesses[:, :-WINDOW][:, -2:]))
-    return is_finite & (now < (before - now) / WINDOW * NEWTON_COST)
+    return is_finite & (now < (before - now) / WINDOW * budget)
 
 
 def _is_convex(met: list[tuple[np.ndarray, np.ndarray]]) -> bool:
@@ -221,68 +234,3 @@ def _is_convex(met: list[tuple[np.ndarray, np.ndarray]]) -> bool:
     scales = reciprocal(np.sqrt(np.abs(curvatures.diagonal())))
     cosines = (curvatures + curvatures.T) * np.outer(scales, scales) / 2
     return bool(np.linalg.eigvalsh(cosines)[0] > -NUDGE)
-
-
-class Corrector:
-    """Keeps a shared inverse from one batch to the next, for as long as that pays.
-
-    Args:
-        problem: What gives the residuals.
-        linearize: The mean Jacobian of some stacked states and their inputs.
-        reads: The inputs and unknowns that the Jacobian depends on.
-
-    Attributes:
-        inverse: The last inverse, unless its Jacobian was singular.
-        inversions: How many Jacobians have been inverted.
-    """
-
-    def __init__(
-        self,
-        problem: DiscreteProblem,
-        linearize: Callable[[np.ndarray, Fields], System],
-        reads: set[str],
-    ) -> None:
-        self._problem, self._linearize, self._reads = problem, linearize, reads
-        self.inverse: Inverse | None = None
-        self._shared: SharedInverse | None = None
-        self.inversions = self._spent = self._served = self._pause = self._paused = 0
-
-    @np.errstate(all="ignore")  # An iterate may overflow; its sample is left unsolved.
-    @torch.no_grad()
-    def __call__(self, batch: Batch, tolerance: float, stable: bool) -> np.ndarray:
-        """The rows that it has solved in place. With ``stable``, none is at an energy's saddle."""
-        count, rows = len(batch.states), np.empty(0, int)
-        if self._paused or not count:
-            self._paused = max(self._paused - 1, 0)
-            return rows
-        is_fresh, cost = not self._shared, count * NEWTON_COST
-        if shared := self._shared or self._refreshed(batch):
-            before = shared.work
-            rows = shared.solve(batch, tolerance, stable)
-            cost = shared.work - before + (count - len(rows)) * NEWTON_COST
-        self._spent, self._served = self._spent + cost, self._served + count
-        if len(rows) or not (is_fresh or not self._reads):
-            self._pause = 0
-        else:  # Even a new inverse is of no use, and that tends to last.
-            self._pause = self._paused = min(2 * self._pause + 1, LONGEST_PAUSE)
-        # A sample's mean cost, with its share of the inverse's, has passed its minimum.
-        is_stale = cost / count > self._spent / self._served or not len(rows)
-        # A first Jacobian, as at a uniform temperature, may be symmetric by chance.
-        is_doubtful = self.inversions == 1 and self._served >= count * PROBE_LIFE
-        if self._reads and (is_stale or is_doubtful):
-            self._shared = None
-        return rows
-
-    def _refreshed(self, batch: Batch) -> SharedInverse | None:
-        rows = slice(MOST_JACOBIANS if self._reads else 1)
-        states = batch.states[rows]
-        system = self._linearize(states, batches.select(batch.inputs, rows))
-        self._spent, self._served = INVERSE_COST + JACOBIAN_COST * len(states), 0
-        self.inversions += 1
-        last, self.inverse = self.inverse, None
-        try:
-            self.inverse = inverse_of(system, last)
-        except SolveError:
-            return None
-        self._shared = SharedInverse(self._problem, self.inverse, self._reads)
-        return self._shared

@@ -17,7 +17,8 @@ from fxpils.core.stepping import Step
 from fxpils.core.system import Auxiliary, System
 from fxpils.errors import SolveError
 from fxpils.solvers.balance import check_balance, is_off_balance
-from fxpils.solvers.batched import Batch, Corrector
+from fxpils.solvers.batched import Batch
+from fxpils.solvers.corrector import Corrector
 from fxpils.solvers.extrapolation import Extrapolation
 from fxpils.solvers.newton import Newton
 from fxpils.solvers.petsc import exclusive
@@ -59,7 +60,8 @@ class ReferenceSolver:
         batches.check_finite((guess or self._initial) | inputs)
         start, solved = guess or self._guess(inputs), {}
         if tolerance is not None:
-            batch = Batch(inputs, self._start(inputs, start).numpy(), None)
+            # An undetermined constant in the start would count as part of its size.
+            batch = Batch(inputs, self._start(inputs, self._signature.gauge(start)).numpy(), None)
             solved = self._correct(self._corrector, batch, tolerance, stable=not guess)
         return self._complete(solved, inputs, start, stable=not guess)
 
@@ -69,19 +71,17 @@ class ReferenceSolver:
 
         @exclusive
         def step(inputs: Fields) -> Fields:
-            if not past.differences:
+            if past.states is None:
                 batches.check_finite(self._initial | inputs)
                 last = ahead = self._guess(inputs)
             else:
                 batches.check_finite(inputs)
-                last = self._fields(past.differences[0]) | signature.stepping.previous(inputs)
+                last = self._fields(past.states) | signature.stepping.previous(inputs)
                 ahead = last if tolerance is None else self._fields(past.guess())
             solved = {}
             if tolerance is not None:
-                batch = Batch(
-                    inputs, self._start(inputs, ahead).numpy(), signature.stack(last).numpy()
-                )
-                solved = self._correct(corrector, batch, tolerance, stable=True)
+                states = self._start(inputs, ahead).numpy(), signature.stack(last).numpy()
+                solved = self._correct(corrector, Batch(inputs, *states), tolerance, stable=True)
             solution = self._complete(solved, inputs, last, stable=True)
             past.add(signature.stack(solution).numpy())
             return solution
