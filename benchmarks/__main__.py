@@ -13,6 +13,7 @@ import tyro
 Name = Literal[
     "accuracy",
     "stresses",
+    "transient",
     "labels",
     "geometry",
     "fno",

@@ -139,7 +139,7 @@ class Frozen:
                 self._kernels.load(sample)
                 self._kernels.residual(iteration.state, residual)
             residuals *= scale
-            ksp.matSolve(_columns(residuals), _columns(corrections))
+            ksp.matSolve(columns(residuals), columns(corrections))
             corrections *= scale
             pairs = zip(active, corrections, strict=True)
             if not (active := [a for a, step in pairs if a[1].advance(step) > tolerance]):
@@ -147,7 +147,7 @@ class Frozen:
         return states
 
 
-def _columns(rows: np.ndarray) -> PETSc.Mat:
+def columns(rows: np.ndarray) -> PETSc.Mat:
     return PETSc.Mat().createDense(rows.shape[::-1], array=rows.ravel(), comm=PETSc.COMM_SELF)
 
 

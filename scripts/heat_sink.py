@@ -9,6 +9,7 @@ import fxpils as fx
 
 SINK = Path(__file__).parents[1] / "meshes" / "heat_sink.geo"
 AMBIENT, FILM, CHIP_VOLUME, FULL_POWER, DT = 293.0, 100.0, 1.28e-7, 80.0, 0.3
+JUNCTION = [0, 0, -0.002]  # The middle of the chip's insulated face.
 # The heat capacity of a volume, the conductivity at 300 K, and the power of T that it follows.
 MATERIALS = {"sink": (2.43e6, 160.0, 0.25), "chip": (1.76e6, 50.0, -1.25)}
 
@@ -35,7 +36,7 @@ def heat_sink(refinement: float = 1.0, horizon: int = 300) -> fx.Problem:
         F,
         T,
         inputs={"T_old": T_old, "power": fx.History(fx.Uniform(power, 0, FULL_POWER))},
-        outputs={"junction": fx.sensors(T, [[0, 0, -0.002]])},
+        outputs={"junction": fx.sensors(T, [JUNCTION])},
         feedback={"T_old": "T"},
         horizon=horizon,
     )
