@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fxpils import memory
 from fxpils.base import BaseProblem
-from fxpils.core.problem import MappedSampler, References, batches_of_test
+from fxpils.core.problem import References, batches_of_test
+from fxpils.core.samplers import MappedSampler
 from fxpils.core.spaces import Fields
 from fxpils.core.stepping import Step
 from fxpils.errors import InputError

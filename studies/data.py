@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fxpils.core import batches
-from fxpils.core.problem import RowSampler, RowSelection
+from fxpils.core.samplers import RowSampler, RowSelection
 from fxpils.core.spaces import Fields
 from fxpils.problems.paper import BENCHMARKS
 from studies.cache import Cache

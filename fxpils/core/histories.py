@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from fxpils.core.problem import Sampler
+from fxpils.core.samplers import Sampler
 
 JUMP, LINE, WAVE = range(3)
 KINDS = {"steps": JUMP, "ramps": LINE, "pulses": JUMP, "smooth": WAVE}
@@ -84,7 +83,7 @@ class Timing:
     start: np.ndarray | None
 
     def draw(
-        self, sampler: "Sampler", roles: np.ndarray, horizon: int, rng: np.random.Generator
+        self, sampler: Sampler, roles: np.ndarray, horizon: int, rng: np.random.Generator
     ) -> Knots:
         count = len(roles)
         kinds = np.array(self.kinds)[rng.permutation(count + len(self.kinds)) % len(self.kinds)]
@@ -122,7 +121,7 @@ class Timing:
         times = np.pad(spans.cumsum(axis=1), ((0, 0), (1, 0)))
         return horizon * (times / times[:, -1:])
 
-    def _values(self, sampler: "Sampler", roles: np.ndarray, rng: np.random.Generator) -> Tensor:
+    def _values(self, sampler: Sampler, roles: np.ndarray, rng: np.random.Generator) -> Tensor:
         """``(batch, values, dofs)``, of which a held history takes the second."""
         shape = len(roles), min(self.changes + 1, MOST_VALUES)
         values = sampler.draw(shape[0] * shape[1], rng).unflatten(0, shape).clone()

@@ -1,8 +1,5 @@
 """The problem as the training loop sees it: samples in, residuals out."""
 
-import hashlib
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, unique
@@ -14,8 +11,8 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.histories import Timing, random_roles
-from fxpils.core.maps import SparseMap
 from fxpils.core.residual import BatchedForm
+from fxpils.core.samplers import RowSampler, RowSelection, Sampler, joined_rows
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.core.stepping import Schedule, Series, check_roll_out
@@ -23,103 +20,9 @@ from fxpils.errors import InputError
 
 WORKSPACE = 2**24
 """The most numbers in a temporary array; larger jobs go in pieces."""
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 256
-"""The part of an array's distinct rows that is kept for the test, and its limit."""
 TEST_BATCH = 8
 FEWEST_ROWS = 5
 """An input with fewer distinct rows is a list of cases, such as materials, and no data set."""
-DRAWS_FOR_ENDS = 64
-
-
-class Sampler(ABC):
-    """Random values of one input."""
-
-    @abstractmethod
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        """``(count, dofs)`` values in float64, on the CPU."""
-
-    def extremes(self, count: int, rng: np.random.Generator) -> Tensor:
-        """Values at the ends of the range: the greatest, the least, and then any."""
-        draws = self.draw(DRAWS_FOR_ENDS, rng)
-        return draws[draws.sum(dim=1).argsort()[torch.arange(count) % 2 - 1]]
-
-
-@dataclass(eq=False)
-class FixedSampler(Sampler):
-    """The same values every time."""
-
-    values: np.ndarray
-
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        return torch.from_numpy(np.tile(self.values, (count, 1)))
-
-
-@dataclass(eq=False)
-class MappedSampler(Sampler):
-    """The values of another sampler, taken to the dofs by a linear map."""
-
-    source: Sampler
-    map: SparseMap
-
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        return self.map.apply(self.source.draw(count, rng)).contiguous()
-
-    def extremes(self, count: int, rng: np.random.Generator) -> Tensor:
-        return self.map.apply(self.source.extremes(count, rng)).contiguous()
-
-
-@dataclass(eq=False)
-class RowSampler(Sampler):
-    """Rows of an array, drawn with replacement."""
-
-    rows: np.ndarray
-
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        return torch.from_numpy(self.rows[rng.integers(len(self.rows), size=count)])
-
-    @cached_property
-    def keys(self) -> np.ndarray:
-        return row_keys(self.rows)
-
-    @property
-    def distinct(self) -> int:
-        return len(set(self.keys))
-
-    def split(self) -> tuple["RowSelection", "RowSelection"]:
-        """The rows to train on, and those to test on.
-
-        A row's values decide its side, so its copies go with it and the order does not matter.
-        """
-        count = min(math.ceil(HELD_OUT_SHARE * self.distinct), MOST_HELD_OUT)
-        held_out = self.keys < np.unique(self.keys)[count]
-        training, test = (RowSelection(self, np.flatnonzero(m)) for m in (~held_out, held_out))
-        return training, test
-
-
-@dataclass(eq=False)
-class RowSelection(Sampler):
-    """Some of the rows of another sampler."""
-
-    source: RowSampler
-    positions: np.ndarray
-
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        return torch.from_numpy(self.source.rows[rng.choice(self.positions, count)])
-
-    @property
-    def keys(self) -> np.ndarray:
-        return self.source.keys[self.positions]
-
-
-def _side_by_side(arrays: list[RowSampler]) -> RowSampler:
-    return RowSampler(np.hstack([array.rows for array in arrays])) if arrays[1:] else arrays[0]
-
-
-def row_keys(rows: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row's values."""
-    # Adding zero turns -0.0 into 0.0.
-    digests = (hashlib.blake2b((row + 0.0).tobytes(), digest_size=8).digest() for row in rows)
-    return np.frombuffer(b"".join(digests), "<i8")
 
 
 @dataclass(eq=False)
@@ -259,7 +162,7 @@ class DiscreteProblem:
         grouped = {name for group in self.joint for name in group}
         groups = [*self.joint, *([name] for name in drawn if name not in grouped)]
         arrays = [
-            (members, _side_by_side(list(members.values())))
+            (members, joined_rows(list(members.values())))
             for group in groups
             if (members := {n: s for n in group if isinstance(s := drawn[n], RowSampler)})
         ]

@@ -11,7 +11,7 @@ from fxpils.core.histories import Knots, Timing
 from fxpils.core.location import Locator
 from fxpils.core.maps import BlockDiagonal, Chain, Diagonal, SparseMap, Table
 from fxpils.core.outputs import MovedIntegrals, Output
-from fxpils.core.problem import DiscreteProblem, FixedSampler, MappedSampler, References, RowSampler
+from fxpils.core.problem import DiscreteProblem, References
 from fxpils.core.program import PointMap, Program
 from fxpils.core.residual import (
     BatchedForm,
@@ -21,6 +21,7 @@ from fxpils.core.residual import (
     ScaledTerm,
     SparseTerm,
 )
+from fxpils.core.samplers import FixedSampler, MappedSampler, RowSampler
 from fxpils.core.sensors import SensorTerm
 from fxpils.core.signature import Physics, Signature
 from fxpils.core.spaces import Element, Layout, Part

@@ -11,8 +11,9 @@ from dolfinx.mesh import Mesh
 from fxpils.core.cells import Nodes
 from fxpils.core.designs import PolynomialTerm
 from fxpils.core.folds import Folds
-from fxpils.core.problem import Sampler, Stream
+from fxpils.core.problem import Stream
 from fxpils.core.residual import Term
+from fxpils.core.samplers import Sampler
 from fxpils.errors import InputError
 from fxpils.inputs.distribution import PairSampler
 from fxpils.inputs.shapes import (

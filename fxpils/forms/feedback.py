@@ -8,7 +8,7 @@ import ufl
 from dolfinx import fem
 
 from fxpils.core.outputs import Output
-from fxpils.core.problem import FixedSampler, Sampler
+from fxpils.core.samplers import FixedSampler, Sampler
 from fxpils.core.signature import Signature
 from fxpils.errors import InputError
 from fxpils.forms.assembly import Coefficient

@@ -12,8 +12,8 @@ from ufl.classes import Expr
 from fxpils.core.cells import Nodes
 from fxpils.core.maps import Table
 from fxpils.core.outputs import MovedIntegrals
-from fxpils.core.problem import Sampler
 from fxpils.core.residual import BatchedForm, Term
+from fxpils.core.samplers import Sampler
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Part, nodes_of
 from fxpils.errors import InputError

@@ -14,8 +14,8 @@ from ufl.corealg.traversal import cutoff_unique_post_traversal
 
 from fxpils.core.maps import Table
 from fxpils.core.outputs import Output
-from fxpils.core.problem import Sampler
 from fxpils.core.residual import BatchedForm
+from fxpils.core.samplers import Sampler
 from fxpils.core.spaces import numbers
 from fxpils.errors import InputError
 from fxpils.forms.compiler import Scope

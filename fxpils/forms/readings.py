@@ -22,8 +22,9 @@ from fxpils.core.cells import Nodes
 from fxpils.core.location import Locator, locator_for
 from fxpils.core.maps import SparseMap, Table
 from fxpils.core.outputs import Output
-from fxpils.core.problem import Sampler, Stream
+from fxpils.core.problem import Stream
 from fxpils.core.residual import BatchedForm, Term, mapped
+from fxpils.core.samplers import Sampler
 from fxpils.core.sensors import LOCAL_VALUES, SensorTerm, at_rest, require_inside
 from fxpils.core.spaces import numbers
 from fxpils.errors import InputError

@@ -9,7 +9,8 @@ from dolfinx import fem, mesh
 
 from fxpils.core.cells import Nodes, interpolation
 from fxpils.core.constraints import Constraint
-from fxpils.core.problem import Sampler, Stream
+from fxpils.core.problem import Stream
+from fxpils.core.samplers import Sampler
 from fxpils.core.spaces import Fields, Layout, nodes_of
 from fxpils.errors import InputError
 from fxpils.forms.conditions import Relation, periodic

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fxpils.core.problem import MappedSampler, Sampler
+from fxpils.core.samplers import MappedSampler, Sampler
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
 
@@ -41,9 +41,10 @@ class Distribution(ABC):
 
     Attributes:
         is_complex: Whether they have an imaginary part.
+        can_be_part: Whether they can be the real or the imaginary part of a ``Complex``.
     """
 
-    is_complex = False
+    is_complex, can_be_part = False, True
 
     def __init__(self, target: Target) -> None:
         from dolfinx import fem

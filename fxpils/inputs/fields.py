@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fxpils.core.lattice import Lattice
 from fxpils.core.maps import SparseMap
-from fxpils.core.problem import WORKSPACE, Sampler
+from fxpils.core.problem import WORKSPACE
+from fxpils.core.samplers import Sampler
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.errors import InputError
 from fxpils.inputs.distribution import (

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fxpils.core import batches
-from fxpils.core.problem import RowSampler, Sampler
+from fxpils.core.samplers import RowSampler, Sampler
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
 from fxpils.inputs.distribution import Distribution, PairSampler, Target, as_rows
@@ -42,6 +42,8 @@ class Sampled(Distribution):
     dtype and its own are.
     """
 
+    can_be_part = False
+
     def __init__(self, f: Target, function: Callable[[int, np.random.Generator], Any]) -> None:
         super().__init__(f)
         if not callable(function):
@@ -66,6 +68,8 @@ class Empirical(Distribution):
     A run holds a fifth of the distinct rows out of training, and tests on those.
     """
 
+    can_be_part = False
+
     def __init__(self, f: Target, values: ArrayLike) -> None:
         super().__init__(f)
         may_be_complex = np.dtype(f.dtype).kind == "c"
@@ -83,6 +87,8 @@ class Empirical(Distribution):
 
 class JointPart(Distribution):
     """One input of a ``Joint``, with the distribution that it has on its own."""
+
+    can_be_part = False
 
     def __init__(self, joint: "Joint", own: Distribution) -> None:
         super().__init__(own.target)
@@ -153,15 +159,11 @@ def joint_groups(inputs: Mapping[str, Distribution]) -> list[list[str]]:
 class Complex(Distribution):
     """Complex values with independent real and imaginary parts. Both fill the same target."""
 
-    is_complex = True
+    is_complex, can_be_part = True, False
 
     def __init__(self, real: Distribution, imaginary: Distribution) -> None:
         for part in real, imaginary:
-            if (
-                not isinstance(part, Distribution)
-                or hasattr(part, "timing")
-                or isinstance(part, Complex | Sampled | Empirical | JointPart)
-            ):
+            if not isinstance(part, Distribution) or not part.can_be_part:
                 raise InputError(
                     f"Complex cannot combine a {type(part).__name__}. Give it two real "
                     "distributions, such as fx.Uniform(c, 1, 2). Sampled and Empirical take "

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fxpils.core import batches
 from fxpils.core.neighbours import KDTree
-from fxpils.core.problem import DiscreteProblem, RowSampler, Sampler, Stream
+from fxpils.core.problem import DiscreteProblem, Stream
+from fxpils.core.samplers import RowSampler, Sampler
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields, Part, nodes_of
 from fxpils.inputs.fields import GaussianSampler

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fxpils.core.cells import Nodes
 from fxpils.core.folds import FLAT, Folds
-from fxpils.core.problem import MappedSampler, RowSampler, Sampler, Stream
+from fxpils.core.problem import Stream
+from fxpils.core.samplers import MappedSampler, RowSampler, Sampler
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.inputs.uniform import UniformSampler, uniform_source

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from fxpils.core.histories import Role
-from fxpils.core.problem import DiscreteProblem, MappedSampler, Stream
+from fxpils.core.problem import DiscreteProblem, Stream
+from fxpils.core.samplers import MappedSampler
 from fxpils.core.stepping import Schedule
 from fxpils.inputs.uniform import uniform_source
 

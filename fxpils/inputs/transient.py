@@ -8,7 +8,7 @@ import numpy as np
 
 from fxpils.core.histories import KINDS, Timing
 from fxpils.core.matching import as_field
-from fxpils.core.problem import FixedSampler, Sampler
+from fxpils.core.samplers import FixedSampler, Sampler
 from fxpils.core.spaces import Layout
 from fxpils.errors import InputError
 from fxpils.inputs.distribution import Distribution, Profile, Target, as_finite
@@ -36,6 +36,8 @@ class Present(Distribution):
 class Same(Distribution):
     """A state that starts equal to the input named ``other``, as in a release from rest."""
 
+    can_be_part = False
+
     def __init__(self, f: Target, other: str) -> None:
         super().__init__(f)
         if not isinstance(other, str):
@@ -59,6 +61,8 @@ class History(Distribution):
             Without steps and pulses, a held value too is approached from there.
         changes: The most changes within the horizon.
     """
+
+    can_be_part = False
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fxpils.core.problem import MappedSampler, Sampler
+from fxpils.core.samplers import MappedSampler, Sampler
 from fxpils.core.spaces import Layout, nodes_of
 from fxpils.errors import InputError
 from fxpils.inputs.distribution import (

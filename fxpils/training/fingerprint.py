@@ -10,8 +10,9 @@ from torch import nn
 
 from fxpils.base import BaseProblem
 from fxpils.core import batches
-from fxpils.core.problem import DiscreteProblem, RowSampler, Stream
+from fxpils.core.problem import DiscreteProblem, Stream
 from fxpils.core.protocols import Loss, Refreshable
+from fxpils.core.samplers import RowSampler
 from fxpils.core.spaces import Fields
 from fxpils.errors import InputError
 from fxpils.inputs.scales import Scale, Scaling

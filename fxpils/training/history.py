@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fxpils.core.problem import DiscreteProblem, RowSampler
+from fxpils.core.problem import DiscreteProblem
+from fxpils.core.samplers import RowSampler
 from fxpils.inputs.given import FunctionSampler
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxpils.core.problem import batches_of_test, row_keys
+from fxpils.core.problem import batches_of_test
+from fxpils.core.samplers import row_keys
 from fxpils.core.spaces import Fields
 from fxpils.core.stepping import Schedule
 from fxpils.networks.network import Network

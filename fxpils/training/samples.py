@@ -11,7 +11,8 @@ from fxpils import memory
 from fxpils.base import SHORT_HORIZON
 from fxpils.core import batches
 from fxpils.core.histories import Knots, Role, random_roles
-from fxpils.core.problem import DiscreteProblem, RowSampler, RowSelection, Sampler, Stream, row_keys
+from fxpils.core.problem import DiscreteProblem, Stream
+from fxpils.core.samplers import RowSampler, RowSelection, Sampler, row_keys
 from fxpils.core.spaces import Fields
 from fxpils.inputs.given import FunctionSampler
 from fxpils.inputs.scales import Scale, Scaling
