@@ -199,7 +199,7 @@ def test_rollouts_of_several_shapes():
     operator.save("operator.h5")
     Path("in.csv").write_text("name,a,f,old\nslim,0,1,0.1\nwide,1,1,0.1\n")
     for name in "out.csv", "out.xdmf":
-        run(["predict", ".", "in.csv", name, "--steps", "2", "--extrapolate"])
+        run(["predict", ".", "in.csv", name, "--steps", "2", "--per-step", "--extrapolate"])
     heat = operator.rollout({"a": [0, 1], "f": 1, "old": 0.1}, 2, extrapolate=True)["heat"]
     rows = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
     assert [row["name"] + row["step"] for row in rows] == ["slim1", "slim2", "wide1", "wide2"]
