@@ -3,7 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python=3.14
   - fenics-dolfinx=0.11
   - mpich
   - petsc4py
@@ -12,7 +12,7 @@ dependencies:
   - pytorch>=2.9.1
   - numpy>=2
   - scipy>=1.15
-  - h5py=*=mpi_mpich*
+  - h5py>=3.15
   - matplotlib-base>=3.8.4
   - meshio>=5.3.5
   - rich>=13
