@@ -14,6 +14,7 @@ Name = Literal[
     "accuracy",
     "stresses",
     "transient",
+    "designs",
     "labels",
     "geometry",
     "fno",

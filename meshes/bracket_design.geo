@@ -1,6 +1,6 @@
 // An angle bracket in metres, 100 by 60 by 40 mm, whose thickness, fillet and hole can vary.
 SetFactory("OpenCASCADE");
-DefineConstant[thickness = 0.011, fillet = 0.011, hole = 0.008, refinement = 1];
+DefineConstant[thickness = 0.011, fillet = 0.009, hole = 0.007, refinement = 1];
 
 corner = thickness + fillet;
 Box(1) = {0, 0, 0, 0.100, 0.040, 0.060};
@@ -17,9 +17,9 @@ Physical Volume("steel", 3) = {6};
 
 // Cells are small where the stress peaks: at the fillet's toe and around the hole.
 Field[1] = MathEval;
-Field[1].F = Sprintf("%g + 0.6 * Sqrt((x - %g)^2 + (z - %g)^2)", 0.14 * fillet, corner - 0.25 * fillet, 1.02 * thickness);
+Field[1].F = Sprintf("%g + 0.6 * Sqrt((x - %g)^2 + (z - %g)^2)", 0.09 * fillet, corner - 0.28 * fillet, thickness + 0.04 * fillet);
 Field[2] = MathEval;
-Field[2].F = Sprintf("0.0024 + 0.5 * Abs(Sqrt((x - 0.065)^2 + (y - 0.02)^2) - %g)", hole);
+Field[2].F = Sprintf("0.0016 + 0.5 * Abs(Sqrt((x - 0.065)^2 + (y - 0.02)^2) - %g)", hole);
 Field[3] = Min;
 Field[3].FieldsList = {1, 2};
 Background Field = 3;

@@ -10,6 +10,7 @@ import fxpils as fx
 
 BRACKET = Path(__file__).parents[1] / "meshes" / "bracket_design.geo"
 RANGES = {"thickness": (0.008, 0.015), "fillet": (0.006, 0.018), "hole": (0.005, 0.012)}
+FORCES = [-1000, -500, -2000], [1000, 500, -500]
 E, NU, DENSITY, WIDTH = 2e11, 0.3, 7850, 0.04
 
 
@@ -43,7 +44,7 @@ def bracket_design(refinement: float = 1.0) -> fx.Problem:
     force = fem.Constant(domain.mesh, np.zeros(3))
     F, u, bcs, outputs = elasticity(domain, force)
     inputs = {name: fx.Uniform(domain.parameter(name), *ends) for name, ends in RANGES.items()}
-    inputs["force"] = fx.Uniform(force, [-1000, -500, -2000], [1000, 500, -500])
+    inputs["force"] = fx.Uniform(force, *FORCES)
     return fx.Problem(F, u, bcs, inputs, outputs=outputs)
 
 
