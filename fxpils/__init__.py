@@ -41,6 +41,7 @@ _EXPORTS = {
     "networks.fno": ["FNO"],
     "networks.gaot": ["GAOT"],
     "networks.latticenet": ["LatticeNet"],
+    "networks.stepper": ["Stepper"],
     "operator": ["Operator", "load"],
     "inputs.ranges": ["RangeWarning"],
     "files.pictures": ["plot_curves"],

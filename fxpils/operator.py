@@ -15,6 +15,7 @@ from fxpils.base import BaseProblem
 from fxpils.core import batches
 from fxpils.core.matching import as_field, as_inputs
 from fxpils.core.measure import Measure
+from fxpils.core.per_step import PerStep, as_schedule
 from fxpils.core.problem import DiscreteProblem
 from fxpils.core.sameness import differences
 from fxpils.core.sensors import Outside
@@ -29,7 +30,7 @@ from fxpils.inputs.ranges import RangeWarning
 from fxpils.inputs.scales import Scale
 from fxpils.networks.network import Fielded, Network, signature_of
 from fxpils.prediction.predictor import Predictor
-from fxpils.prediction.rollouts import roll_out, schedule
+from fxpils.prediction.rollouts import RollOut
 
 Names = str | Iterable[str] | None
 FLOAT32_SCALES = 1e30  # Beyond it, or its inverse, fields would overflow or lose digits.
@@ -85,11 +86,11 @@ class Operator(nn.Module):
 
     def set_limits(self, problem: DiscreteProblem) -> None:
         """Set the limits to the problem's distributions, once training on them has ended."""
-        size = self._predictor().size
+        size = self.predictor().size
         limits = survey_limits(problem, self._linear_scales, size, self.predict_in_chunks)
         self.restore(self.state() | {"limits": limits})
 
-    def _predictor(self, names: Iterable[str] = ()) -> Predictor:
+    def predictor(self, names: Iterable[str] = ()) -> Predictor:
         """The cheapest for those results, or the whole one. Only a new network outdates it."""
         key, modules = frozenset(names), [self.model, *self.model.children()]
         if self._plans[0] != modules:
@@ -129,12 +130,10 @@ class Operator(nn.Module):
         ``RangeWarning``. With ``only``, just those results are computed.
         """
         names = self._names(only)
-        predictor = self._predictor(names)
+        predictor = self.predictor(names)
         fields = predictor.picked(whole := self._as_inputs(inputs))
         sizes = predictor.range.sizes(fields)
-        if complaint := predictor.range.complaint(fields, sizes) or predictor.folds.complaint(
-            whole
-        ):
+        if complaint := predictor.complaint(fields, sizes) or predictor.folds.complaint(whole):
             self._object(complaint, extrapolate, stacklevel=4)
         results = predictor.in_chunks(fields, names, True, sizes, self.training)
         if complaint := predictor.not_finite(results):
@@ -155,12 +154,12 @@ class Operator(nn.Module):
     def predict_in_chunks(self, inputs: Fields, precise: bool = False) -> Fields:
         """``predict`` on a batch of any size, in bounded memory, with complex numbers as pairs."""
         unknowns = self.signature.unknowns
-        return self._predictor().in_chunks(inputs, unknowns, precise, None, self.training)
+        return self.predictor().in_chunks(inputs, unknowns, precise, None, self.training)
 
     def predict(self, inputs: Fields, precise: bool = False, only: Names = None) -> Fields:
         """The bare map on one batch of tensors, to the unknowns by default and without checks."""
         names = list(self.signature.unknowns) if only is None else self._names(only)
-        layouts, predictor = self.signature.inputs, self._predictor(names)
+        layouts, predictor = self.signature.inputs, self.predictor(names)
         inputs = {
             name: as_field(x, layouts[name], name) if layouts[name].is_complex else x
             for name, x in inputs.items()
@@ -170,19 +169,20 @@ class Operator(nn.Module):
 
     def unconstrained(self, inputs: Fields) -> Fields:
         """The network's output in physical units, computed in the dtype of its weights."""
-        return self._predictor().unconstrained(inputs)
+        return self.predictor().unconstrained(inputs)
 
     def offsets(self, inputs: Fields) -> Fields:
         """Each unknown's offset: a constant prediction, before the constraints."""
-        return self._predictor().offsets(inputs)
+        return self.predictor().offsets(inputs)
 
     def rollout(
         self,
         inputs: Mapping[str, Any],
         steps: int,
-        per_step: Mapping[str, Sequence[Any]] | None = None,
+        per_step: PerStep = None,
         extrapolate: bool = False,
         only: Names = None,
+        keep: slice | Sequence[int] | None = None,
     ) -> Fields:
         """The unknowns and outputs after each time step, as ``(batch, steps, dofs)`` tensors.
 
@@ -193,12 +193,14 @@ class Operator(nn.Module):
             extrapolate: Whether to go on, with a warning, from inputs or states that are unlike
                 those of training.
             only: The results to keep, in place of all.
+            keep: The steps to keep, as an index into all: ``[-1]`` or ``slice(9, None, 10)``.
         """
         names, signature = self._names(only), self.signature
-        given = schedule(signature, inputs, steps, per_step or {}, names, self._needs_float64)
-        predictor = self._predictor([*names, *signature.stepping.results])
-        object_to = partial(self._object, extrapolate=extrapolate, stacklevel=6)
-        results = roll_out(signature, predictor, given, steps, names, self.training, object_to)
+        if not signature.stepping:
+            raise InputError("This operator is no time step. Build its problem with feedback=.")
+        given = as_schedule(inputs, steps, per_step, signature, self._needs_float64)
+        object_to = partial(self._object, extrapolate=extrapolate, stacklevel=7)
+        results = RollOut(self.predictor, given, steps, names, keep, self.training)(object_to)
         return batches.to_complex(results, signature.results)
 
     def sensors(
@@ -256,7 +258,7 @@ class Operator(nn.Module):
     ) -> None:
         """Write a ``torch.export`` program, from inputs to results, that runs without fxpils."""
         names, layouts = self._names(only), self.signature.inputs
-        self._predictor(names)  # A plan is not made while tracing.
+        self.predictor(names)  # A plan is not made while tracing.
         example = {n: torch.ones(2, i.size, dtype=dtype.to_real()) for n, i in layouts.items()}
         predict = partial(self.predict, precise=True, only=names)
         operators.export(path, self.model, predict, batches.to_complex(example, layouts))

@@ -90,6 +90,11 @@ class Constraint:
         """r - Cᵀr: the forces with which the constraint holds the unknown."""
         return residual - self.restrict(residual)
 
+    def admissible(self, changes: Tensor) -> Tensor:
+        """Cû."""
+        changes = changes.index_fill(1, self._given[0].like(changes), 0)
+        return changes + self.links(changes) if self.links else changes
+
     def impose(self, values: Tensor, inputs: Fields) -> Tensor:
         """Cû + g."""
         if not len(self.fixed):

@@ -31,6 +31,7 @@ from fxpils.inputs.distribution import PairSampler
 from fxpils.inputs.fields import GaussianSampler, SineSampler
 from fxpils.inputs.limits import Limits
 from fxpils.inputs.proportion import Proportion
+from fxpils.inputs.reduction import Reduction, Span
 from fxpils.inputs.scales import Scale
 from fxpils.inputs.survey import Modes, Responses
 from fxpils.inputs.uniform import UniformSampler
@@ -137,7 +138,14 @@ PROBLEM = Format(
         Record("problem", DiscreteProblem, "signature forms samplers horizon histories joint"),
         Record("timing", Timing, "kinds changes start"),
         Record("histories", Knots, "times levels values passage"),
-        Record("states taken", Responses, "inputs states solves modes has_few_numbers"),
+        Record("states taken", Responses, "inputs states solves modes has_few_numbers reduction"),
+        Record(
+            "step on modes",
+            Reduction,
+            "spans carried is_linear step shift centre whitening remainder projection tests norm "
+            "swept",
+        ),
+        Record("span", Span, "origin shapes duals"),
         Record("modes", Modes, "shapes mean size reach missed remainder"),
         Record("test batch", References, "inputs states failures series"),
         *(*FIELDS, *SAMPLERS, *PRECONDITIONERS),

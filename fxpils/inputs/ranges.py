@@ -40,7 +40,7 @@ class RangeCheck:
         limits: dict[str, Limits],
         size: LoadSize | None,
     ) -> None:
-        self.size, self._loads = size, size.loads if size else []
+        self.size, self.loads = size, size.loads if size else []
         self.viewed, self._stepping, signature = (
             signature.viewed,
             signature.stepping,
@@ -56,6 +56,11 @@ class RangeCheck:
                 if len(summary.present):
                     self._parts.append((summary, summary.most(own)))
                     self.states += [(summary, own)] if own.horizon else []
+
+    @property
+    def horizon(self) -> int:
+        """The number of steps that training rolled out, if that is known."""
+        return self.states[0][1].horizon if self.states else 0
 
     def sizes(self, inputs: Fields) -> Tensor | None:
         """Those of the loads, without a gradient and in bounded memory."""
@@ -83,8 +88,8 @@ class RangeCheck:
 
     def _complaint(self, inputs: dict[str, np.ndarray], first: int, when: str) -> str | None:
         sizes = inputs.get(_SIZES)
-        for summary, most in self._parts:
-            values, is_load = inputs[summary.name], summary.name in self._loads
+        for summary, most in (pair for pair in self._parts if pair[0].name in inputs):
+            values, is_load = inputs[summary.name], summary.name in self.loads
             found = summary(values, sizes if is_load else None)
             beyond = found > most
             if beyond.any():

@@ -175,6 +175,13 @@ class Scaling:
         return (values - self._offset.like(values)) / self._scale.like(values)
 
     def restore(self, values: Tensor) -> Tensor:
-        """Standardized values of an unknown, in physical units again."""
-        offset, scale = self._offset.like(values), self._scale.like(values)
-        return self._layout.to_dofs(torch.addcmul(offset, values, scale))
+        """The inverse of ``standardize``."""
+        values = torch.addcmul(self._offset.like(values), values, self._scale.like(values))
+        if self._logarithmic:
+            is_logarithm = self._logarithmic.like(values) > 0
+            values = torch.where(is_logarithm, (values * is_logarithm).exp(), values)
+        return self._layout.to_dofs(values)
+
+    def stretch(self, changes: Tensor) -> Tensor:
+        """``restore`` for differences, in a field whose logarithm is not taken."""
+        return self._layout.to_dofs(changes * self._scale.like(changes))

@@ -15,6 +15,7 @@ from fxpils.core.protocols import Solver
 from fxpils.core.signature import Signature
 from fxpils.core.spaces import Fields
 from fxpils.core.stepping import STEP_TOLERANCE, Schedule
+from fxpils.inputs.reduction import Reduction
 from fxpils.inputs.scales import Scale, input_scales, is_flat, levels, unknown_scales
 from fxpils.inputs.spread import spread_roll_outs
 
@@ -54,6 +55,7 @@ class Responses:
         solves: How many finite-element solves, or roll-outs, they and the scales took.
         modes: Those of each part, if they miss little of any.
         has_few_numbers: Whether the inputs are known to come down to a few numbers.
+        reduction: A time step on its modes, if a few dozen are enough.
     """
 
     inputs: Fields
@@ -61,6 +63,7 @@ class Responses:
     solves: int
     modes: dict[str, Modes]
     has_few_numbers: bool = False
+    reduction: Reduction | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,16 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from fxpils.base import BaseProblem
-from fxpils.core.cells import transfer
 from fxpils.core.lattice import covering
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Fields, Part, nodes_of
+from fxpils.core.spaces import Fields, Part
 from fxpils.core.subsets import Subset
 from fxpils.errors import InputError
 from fxpils.inputs.survey import Survey
 from fxpils.networks.coding import Decoder, Encoder, Readings
 from fxpils.networks.modal import Combination, Digest
-from fxpils.networks.network import Fielded, Network, check_sizes, order_of, sharing, signature_of
+from fxpils.networks.network import (
+    Fielded,
+    Network,
+    check_sizes,
+    order_of,
+    sharing,
+    signature_of,
+    transferred,
+)
 from fxpils.networks.sizing import (
     SIDES,
     USUAL,
@@ -159,17 +166,9 @@ class LatticeNet(Network):
         for index, ((_, combination), (part, target)) in enumerate(
             zip(self._combined(), pairs, strict=False)
         ):
-            values, nodes = (
-                combination.shapes.permute(2, 0, 1).double().numpy(force=True),
-                nodes_of(part),
-            )
-            if element := part.element:
-                values, nodes = part.to_polynomials(part.to_dofs(values)), element.polynomials
-            moved = transfer(old.mesh, nodes, nodes_of(target)) @ values.transpose(1, 2, 0).reshape(
-                len(nodes.points), -1
-            )
-            shapes = torch.from_numpy(moved).to(combination.shapes)
-            weights[f"combinations.{index}.shapes"] = shapes.view(-1, *combination.shapes.shape[1:])
+            values = combination.shapes.permute(2, 0, 1).double().numpy(force=True)
+            shapes = torch.from_numpy(transferred(old.mesh, part, values, target)).permute(1, 2, 0)
+            weights[f"combinations.{index}.shapes"] = shapes.to(combination.shapes).contiguous()
         return weights
 
     def on_subsets(self, signature: Signature, subsets: dict[str, Subset]) -> Network | None:

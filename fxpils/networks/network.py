@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fxpils.base import BaseProblem
+from fxpils.core.cells import Nodes, transfer
 from fxpils.core.maps import Table
 from fxpils.core.signature import Signature
-from fxpils.core.spaces import Fields
+from fxpils.core.spaces import Fields, Part, nodes_of
 from fxpils.core.subsets import Subset
 from fxpils.errors import InputError
 from fxpils.inputs.survey import Survey
@@ -20,6 +21,7 @@ from fxpils.inputs.survey import Survey
 # Each name's module under fxpils.networks, and its class.
 NETWORKS = {
     "lattice": ("latticenet", "LatticeNet"),
+    "stepper": ("stepper", "Stepper"),
     "fno": ("fno", "FNO"),
     "gaot": ("gaot", "GAOT"),
     "deeponet": ("deeponet", "DeepONet"),
@@ -92,6 +94,17 @@ def order_of(signature: Signature) -> Table | None:
     """From the parts' values one after another to the stacked dofs, unless those agree."""
     dofs = np.concatenate([part.dofs.ravel() for part in signature.stacked_parts()])
     return None if (np.diff(dofs) == 1).all() else Table(np.argsort(dofs))
+
+
+def transferred(mesh: Nodes, part: Part, values: np.ndarray, target: Part) -> np.ndarray:
+    """``(count, nodes, components)`` values of a part's view, at the nodes of another mesh's."""
+    if not (nodes := part.view.nodes):
+        return values
+    if element := part.element:
+        values, nodes = part.to_polynomials(part.to_dofs(values)), element.polynomials
+    columns = values.transpose(1, 0, 2).reshape(len(nodes.points), -1)
+    moved = transfer(mesh, nodes, nodes_of(target)) @ columns
+    return moved.reshape(len(moved), len(values), -1).transpose(1, 0, 2)
 
 
 def sharing(module: Module, **changed: Any) -> Module:

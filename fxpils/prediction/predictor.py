@@ -22,8 +22,10 @@ from fxpils.inputs.ranges import RangeCheck
 from fxpils.inputs.scales import Scale, Scaling
 from fxpils.networks.network import Network
 from fxpils.networks.precision import widened, without_tf32
+from fxpils.networks.stepper import Stepper
 
 DOFS_AT_ONCE = 1_000_000
+MOST_UNSEEN = 0.1
 SAMPLES_AT_ONCE = 32  # On a CPU, more would only overflow the caches.
 
 
@@ -48,7 +50,7 @@ class Predictor:
     def __post_init__(self) -> None:
         self.size = LoadSize(self.proportion, self.signature) if self.proportion else None
         layouts = self.signature.inputs | self.signature.unknowns
-        self._scalings = {name: Scaling(layout, self.scales) for name, layout in layouts.items()}
+        self.scalings = {name: Scaling(layout, self.scales) for name, layout in layouts.items()}
 
     @cached_property
     def range(self) -> RangeCheck:
@@ -71,7 +73,9 @@ class Predictor:
 
     def picked(self, inputs: Fields) -> Fields:
         """Whole inputs as its other methods take them."""
-        return inputs | {n: inputs[n][:, dofs.like(inputs[n])] for n, dofs in self.kept.items()}
+        return inputs | {
+            n: inputs[n][:, dofs.like(inputs[n])] for n, dofs in self.kept.items() if n in inputs
+        }
 
     def __call__(
         self, inputs: Fields, names: Collection[str], precise: bool, sizes: Tensor | None = None
@@ -160,7 +164,7 @@ class Predictor:
     def _through_network(self, inputs: Fields, precise: bool) -> Fields:
         like = next(iter(inputs.values()))
         weight = next((p for p in self.model.parameters() if p.is_floating_point()), like)
-        standardized = {n: self._scalings[n].standardize(x) for n, x in inputs.items()}
+        standardized = {n: self.scalings[n].standardize(x) for n, x in inputs.items()}
         outputs = None
         with without_tf32(weight.device):
             if precise and like.itemsize > weight.itemsize:
@@ -170,15 +174,40 @@ class Predictor:
             if outputs is None:
                 outputs = self.model(batches.convert(standardized, weight))
         outputs = batches.checked(outputs, self.signature.view.unknowns, "model output")
-        return {name: self._scalings[name].restore(y.to(like)) for name, y in outputs.items()}
+        return {name: self.scalings[name].restore(y.to(like)) for name, y in outputs.items()}
 
     def offsets(self, inputs: Fields) -> Fields:
         """Each unknown's offset: a constant prediction, before the constraints."""
         like = next(iter(inputs.values()))
         return {
-            name: self._scalings[name].restore(like.new_zeros(len(like), layout.view.size))
+            name: self.scalings[name].restore(like.new_zeros(len(like), layout.view.size))
             for name, layout in self.signature.unknowns.items()
         }
+
+    def complaint(self, inputs: Fields, sizes: Tensor | None, when: str = "") -> str | None:
+        """What sets some inputs apart from those of training, if anything does."""
+        return self.range.complaint(inputs, sizes, when) or self.unseen(inputs, sizes, when)
+
+    def unseen(self, inputs: Fields, sizes: Tensor | None, when: str = "") -> str | None:
+        """A complaint, if the network's modes miss much of an input field."""
+        if not isinstance(model := self.model, Stepper):
+            return None
+
+        def search(fields: Fields) -> str | None:
+            size = fields.pop("").abs().clamp(min=1e-30) if self.size else 1
+            for name, values in fields.items():
+                values = values / size if self.size and name in self.size.loads else values
+                shares = model.unseen(name, self.scalings[name].standardize(values))
+                for sample in (shares > MOST_UNSEEN).nonzero()[:1, 0].tolist():
+                    return (
+                        f"The input '{name}' of sample {sample}{when} has a shape unlike any in "
+                        f"training: the operator's modes miss {shares[sample]:.0%} of it. Train "
+                        "on a distribution that holds such fields, or with model='lattice'."
+                    )
+            return None
+
+        with torch.no_grad():
+            return batches.inspect(search, inputs if sizes is None else inputs | {"": sizes})
 
     def not_finite(self, results: Fields, when: str = "") -> str | None:
         """A complaint, if the prediction behind those results is not finite."""

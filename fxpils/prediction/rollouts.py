@@ -1,78 +1,135 @@
 """A time step's operator, taken many times."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 
 from fxpils import memory
-from fxpils.core.matching import Given
-from fxpils.core.per_step import as_schedule
-from fxpils.core.signature import Signature
+from fxpils.core.maps import is_transformed
 from fxpils.core.spaces import Fields
 from fxpils.core.stepping import Schedule
 from fxpils.errors import InputError
 from fxpils.inputs.ranges import Drift
+from fxpils.prediction.modal import Decoder, Trace, needed_for, stays_on_modes
 from fxpils.prediction.predictor import Predictor
 
 SMALL_BYTES = 2**27  # Asking for the free memory would cost more than such a roll-out risks.
 
 
-def schedule(
-    signature: Signature,
-    inputs: Given,
-    steps: int,
-    per_step: Mapping[str, Sequence[Any]],
-    names: list[str],
-    wide: bool,
-) -> Schedule:
-    """The inputs of each step, if there is memory for those results."""
-    if not signature.stepping:
-        raise InputError("This operator is no time step. Build its problem with feedback=.")
-    found = as_schedule(inputs, steps, per_step, signature, wide)
-    first = found.first
-    like, dofs = next(iter(first.values())), sum(signature.results[name].size for name in names)
-    size = 2 * int(steps) * len(like) * dofs * like.itemsize
-    if like.is_cpu and size > SMALL_BYTES:
-        remedy = "Take fewer steps or samples, or ask for less with only=."
-        memory.require(size, f"A roll-out of {steps:,} steps", remedy)
-    return found
+class RollOut:
+    """Some results at some steps, ``(batch, steps, dofs)``.
+
+    Args:
+        predictors: Gives the cheapest predictor of some results, or without any the whole one.
+        training: Whether gradients are to reach the weights.
+    """
+
+    def __init__(
+        self,
+        predictors: Callable[[Iterable[str]], Predictor],
+        schedule: Schedule,
+        steps: int,
+        names: list[str],
+        keep: slice | Sequence[int] | None,
+        training: bool,
+    ) -> None:
+        self._predictors, self._whole, self._schedule = predictors, predictors([]), schedule
+        self._names, self._training, self._kept = names, training, _kept_steps(keep, steps)
+        self._steps = int(self._kept.max()) + 1
+        self._like = like = next(iter(schedule.first.values()))
+        dofs = sum(self._whole.signature.results[name].size for name in names)
+        size = 2 * len(self._kept) * len(like) * dofs * like.itemsize
+        if like.is_cpu and size > SMALL_BYTES:
+            remedy = "Take fewer steps or samples, or ask for less with only= or keep=."
+            memory.require(size, f"A roll-out of {steps:,} steps", remedy)
+
+    def __call__(self, object_to: Callable[[str], None]) -> Fields:
+        given = [*self._schedule.first.values(), *self._schedule.at(0).values()]
+        if stays_on_modes(self._whole) and not any(map(is_transformed, given)):
+            wanted = self._training or any(values.requires_grad for values in given)
+            with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
+                trace = Trace.of(self._whole, self._schedule, self._steps)
+                if self._is_ordinary(trace):
+                    return self._decoded(trace)
+        return self._step_by_step(object_to)
+
+    def _decoded(self, trace: Trace) -> Fields:
+        predictor, kept = self._predictors(self._names), torch.from_numpy(self._kept)
+        decoder = Decoder(predictor, self._like, needed_for(predictor.signature, self._names))
+        return decoder.results(trace, self._names, kept.to(self._like.device))
+
+    @torch.no_grad()
+    def _is_ordinary(self, trace: Trace) -> bool:
+        """Whether the first step passes the checks, and so do those with the largest states.
+
+        If not, it takes the steps one by one to say where they go wrong.
+        """
+        whole, first = self._whole, self._schedule.first
+        check, signature = whole.range, whole.signature
+        sizes = check.sizes(first)
+        drift = Drift(check, first)
+        if whole.complaint(first, sizes) or drift.complaint(first, sizes, 0):
+            return False
+        changing = [*self._schedule.series, *signature.stepping.clocks]
+        series = {n: trace.given[n].flatten(0, 1) for n in changing if n not in check.loads}
+        if series and check.complaint(series, None):
+            return False
+        decoder = Decoder(whole, self._like, signature.inputs)
+        rows = torch.arange(len(self._like), device=self._like.device)
+        norms = sum(x.square().sum(dim=2) for x in trace.coefficients.values())
+        if not norms.isfinite().all():
+            return False
+        horizon = min(check.horizon, self._steps - 1)
+        for last in sorted({horizon, self._steps - 1}):
+            largest = norms[: last + 1].argmax(dim=0)
+            inputs = decoder.fields(trace, largest, rows)
+            sizes = check.sizes(inputs)
+            if whole.complaint(inputs, sizes) or drift.complaint(inputs, sizes, last):
+                return False
+        return True
+
+    def _step_by_step(self, object_to: Callable[[str], None]) -> Fields:
+        """Each kind of objection is made once."""
+        stepping, names = self._whole.signature.stepping, self._names
+        predictor = self._predictors(needed := dict.fromkeys([*names, *stepping.results]))
+        drift = Drift(predictor.range, predictor.picked(self._schedule.first))
+        counter, objected = itertools.count(), set()
+
+        def object_once(kind: str, complaint: str | None) -> None:
+            if complaint and kind not in objected:
+                object_to(complaint)
+                objected.add(kind)
+
+        def checked_step(whole: Fields) -> Fields:
+            step, inputs = next(counter), predictor.picked(whole)
+            when, sizes = f" at step {step + 1}", predictor.range.sizes(inputs)
+            if "input" not in objected:
+                complaint = predictor.complaint(inputs, sizes, when)
+                complaint = complaint or predictor.folds.complaint(whole, when)
+                object_once("input", complaint or drift.complaint(inputs, sizes, step))
+            results = predictor.in_chunks(inputs, needed, True, sizes, self._training)
+            object_once("result", predictor.not_finite(results, when))
+            return results
+
+        run, kept = (
+            stepping.run(checked_step, self._schedule, self._steps),
+            set(self._kept.tolist()),
+        )
+        history = {i: [found[n] for n in names] for i, (found, _) in enumerate(run) if i in kept}
+        columns = zip(*(history[step] for step in self._kept), strict=True)
+        return {name: torch.stack(x, dim=1) for name, x in zip(names, columns, strict=True)}
 
 
-def roll_out(
-    signature: Signature,
-    predictor: Predictor,
-    given: Schedule,
-    steps: int,
-    names: list[str],
-    training: bool,
-    object_to: Callable[[str], None],
-) -> Fields:
-    """Those results, ``(batch, steps, dofs)``. Each kind of objection is made once."""
-    check, needed = predictor.range, dict.fromkeys([*names, *signature.stepping.results])
-    drift, counter, objected = Drift(check, predictor.picked(given.first)), itertools.count(), set()
-
-    def object_once(kind: str, complaint: str | None) -> None:
-        if complaint and kind not in objected:
-            object_to(complaint)
-            objected.add(kind)
-
-    def checked_step(whole: Fields) -> Fields:
-        step, inputs = next(counter), predictor.picked(whole)
-        when, sizes = f" at step {step + 1}", check.sizes(inputs)
-        if "input" not in objected:
-            complaint = check.complaint(inputs, sizes, when) or predictor.folds.complaint(
-                whole, when
-            )
-            object_once("input", complaint or drift.complaint(inputs, sizes, step))
-        results = predictor.in_chunks(inputs, needed, True, sizes, training)
-        object_once("result", predictor.not_finite(results, when))
-        return results
-
-    run = signature.stepping.run(checked_step, given, steps)
-    history = [{name: results[name] for name in names} for results, _ in run]
-    return {
-        name: torch.stack(torch.broadcast_tensors(*(step[name] for step in history)), dim=1)
-        for name in names
-    }
+def _kept_steps(keep: slice | Sequence[int] | None, steps: int) -> np.ndarray:
+    try:
+        kept = np.arange(steps)[slice(None) if keep is None else keep]
+    except (IndexError, TypeError, ValueError):
+        kept = np.zeros(0)
+    if kept.ndim != 1 or not len(kept):
+        raise InputError(
+            f"keep={keep!r} picks none of the {steps} steps. Give a slice or a list of indices "
+            "that count from zero, such as [-1] for the last."
+        )
+    return np.ascontiguousarray(kept)

@@ -18,6 +18,7 @@ from fxpils.solvers.factorisation import Factorisation, can_factorise
 from fxpils.solvers.metric import solution_norm
 from fxpils.solvers.modes import Decomposition
 from fxpils.solvers.preconditioners import needs_auxiliary
+from fxpils.solvers.reduction import find_reduction
 
 MOST_STATES = 64
 MOST_SWEEPS = 12
@@ -35,7 +36,9 @@ def find_responses(survey: Survey) -> Responses:
     if signature.stepping:
         rows = np.random.default_rng(0).permutation(count)[:MOST_STATES]
         inputs, states = batches.select(inputs, rows), batches.select(states, rows)
-        return Responses(inputs, states, count // survey.discrete.horizon, {})
+        return Responses(
+            inputs, states, count // survey.discrete.horizon, {}, False, find_reduction(survey)
+        )
     spent = count
     if survey.discrete.splits:  # The scales' samples may hold rows that are kept for the test.
         inputs = survey.discrete.training_inputs(FIRST_SOLVES, Stream.RESPONSES.generator(0, 0))

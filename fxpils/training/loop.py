@@ -18,6 +18,7 @@ from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, SolveError
 from fxpils.files.operators import weights_of
 from fxpils.losses.preconditioned import PreconditionedLoss
+from fxpils.networks.stepper import Stepper
 from fxpils.operator import Operator
 from fxpils.ranks import Ranks
 from fxpils.training.history import History
@@ -28,6 +29,7 @@ from fxpils.training.recovery import Recovery, divergence
 from fxpils.training.samples import RollOuts, Samples
 from fxpils.training.settings import Settings
 from fxpils.training.start import calibrate
+from fxpils.training.visits import Visits
 
 # At these fractions of the budget, a Jacobian that depends on the state is renewed if it is stale.
 REFRESHES = (0.02, 0.04, 0.07, 0.1, 0.14, 0.18, 0.23, 0.3, 0.4, 0.5, 0.6)
@@ -59,16 +61,22 @@ class Trainer:
         self._share_weights()
         self.optimizer = SharedOptimizer(self.recipe.optimizer, self.ranks)
         self.recovery = Recovery(operator.model, self.optimizer)
-        source = RollOuts if problem.signature.stepping else Samples
-        self.samples = source(problem.discrete, operator.scales, settings, self.ranks, self.device)
         self.losses: list[float] = []
         self.seconds, self.skipped_samples = 0.0, 0
         self.history = self.ranks.on_first(lambda: History.of(operator.metrics, problem.discrete))
         self._calibrate()
         loss.to(self.device)
+        self.samples = self._source()
         moves = isinstance(loss, Refreshable) and problem.survey().reads_state
         self._refreshes = list(REFRESHES) if moves else []
         self._linearized_at: tuple[Fields, Fields] | None = None
+
+    def _source(self) -> Samples:
+        problem, shared = self.problem, (self.settings, self.ranks, self.device)
+        if isinstance(self.operator.model, Stepper) and not self.settings.training_samples:
+            return Visits(problem.survey(), self.operator, self.dtype, *shared)
+        source = RollOuts if problem.signature.stepping else Samples
+        return source(problem.discrete, self.operator.scales, *shared)
 
     @property
     def progress(self) -> float:

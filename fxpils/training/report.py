@@ -23,13 +23,19 @@ def choices(trainer: Trainer) -> dict[str, str]:
     model, settings = trainer.operator.model, trainer.settings
     size = sum(parameter.numel() for parameter in model.parameters())
     sizes = model.settings if isinstance(model, Network) else {}
-    sizes = {name: size for name, size in sizes.items() if name != "details"}
+    sizes = {
+        name: size
+        for name, size in sizes.items()
+        if name not in ("details", "carried", "is_linear")
+    }
     details = f", {sizes}" if sizes else ""
     solves = "roll-outs" if trainer.problem.signature.stepping else "solves"
-    count = trainer.problem.survey().responses.solves
+    responses = trainer.problem.survey().responses
+    swept = responses.reduction.swept if responses.reduction else 0
+    solves += f" and {swept} of preconditioner sweeps" if swept else ""
     precision = str(trainer.dtype).removeprefix("torch.")
     return {
-        "set-up": f"{count} finite-element {solves}, none of them a label",
+        "set-up": f"{responses.solves} finite-element {solves}, none of them a label",
         "network": f"{type(model).__name__}, {size:,} parameters{details}",
         "preconditioner": getattr(trainer.loss, "description", type(trainer.loss).__name__),
         "recipe": f"{settings.optimizer} at rate {trainer.recipe.peak_rate:g}, batches of "

@@ -16,8 +16,11 @@ from torch import nn
 from fxpils import memory
 from fxpils.base import BaseProblem
 from fxpils.core.problem import TEST_BATCH
+from fxpils.core.protocols import Loss
 from fxpils.errors import Error, InputError, TrainingError
+from fxpils.losses.projected import ProjectedLoss
 from fxpils.losses.selection import select_loss
+from fxpils.networks.stepper import Stepper
 from fxpils.operator import Operator
 from fxpils.ranks import Ranks, world
 from fxpils.training.checkpoint import Checkpoints, network_sizes
@@ -46,7 +49,7 @@ from fxpils.training.machine import (
 from fxpils.training.recipe import default_steps
 from fxpils.training.report import choices, measure_errors, training_metrics, with_verdict
 from fxpils.training.settings import Settings
-from fxpils.training.start import operator_to_train
+from fxpils.training.start import default_network, operator_to_train
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals, keeping
 
 T = TypeVar("T")
@@ -176,10 +179,15 @@ def _set_up(
         )
     display.print(table(describe_set_up(problem)))
     torch.default_generator.manual_seed(int(settings.seed))
+    model = default_network(problem, settings) if model is None else model
     operator = operator_to_train(problem, model, settings.loss, earlier)
     assert settings.schur_weight is not None  # _with_defaults has filled it in.
     choice = (settings.loss, settings.preconditioner, settings.schur_weight)
-    loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
+    reduction = problem.survey().responses.reduction
+    if reduction and isinstance(operator.model, Stepper) and choice[:2] == ("auto", "auto"):
+        loss: Loss = ProjectedLoss(problem, reduction)
+    else:
+        loss = select_loss(problem, *choice, replay=settings.replay or device.type == "cuda")
     if not (settings.steps or settings.minutes):
         settings = dataclasses.replace(
             settings, steps=default_steps(operator.model, loss, problem.survey())

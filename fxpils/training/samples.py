@@ -71,7 +71,9 @@ class Samples:
         return batches.select(self._fixed, [self._orders[epoch][i] for epoch, i in places])
 
     def _new(self, count: int, rng: np.random.Generator) -> Fields:
-        inputs = self._problem.training_inputs(count, rng)
+        return self._noted(self._problem.training_inputs(count, rng))
+
+    def _noted(self, inputs: Fields) -> Fields:
         for name, keys in self.drawn.items():
             if len(keys) < MOST_KEYS:
                 keys.update(row_keys(inputs[name].numpy()).tolist())

@@ -15,9 +15,12 @@ from fxpils.core.spaces import Fields
 from fxpils.errors import InputError, TrainingError
 from fxpils.inputs.proportion import Proportion, find_proportion
 from fxpils.inputs.scales import Scale, Scaling
+from fxpils.losses.projected import ProjectedLoss
 from fxpils.losses.relative import RelativeLoss
 from fxpils.networks.network import DEFAULT, Network, network_class
+from fxpils.networks.stepper import Stepper
 from fxpils.operator import Operator
+from fxpils.training.settings import Settings
 
 
 def operator_to_train(
@@ -38,7 +41,7 @@ def operator_to_train(
                 "training starts from a new network.",
                 stacklevel=2,
             )
-            return operator_to_train(problem, operator.model.name, loss, earlier)
+            return operator_to_train(problem, _successor(operator.model, problem), loss, earlier)
         scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
         operator.restore({"scales": scales, "proportion": _kept(model.proportion, problem)})
         return operator
@@ -54,6 +57,17 @@ def operator_to_train(
     is_bare = isinstance(loss, Loss) and model in loss.modules()
     proportion = None if is_bare else find_proportion(problem.survey())
     return Operator(model, problem.signature, problem.scales, proportion=proportion)
+
+
+def default_network(problem: BaseProblem, settings: Settings) -> str:
+    """A stepper brings its own loss and samples, so it gives way to any choice of those."""
+    is_open = settings.loss == settings.preconditioner == "auto" and not settings.training_samples
+    return Stepper.name if is_open and problem.survey().responses.reduction else DEFAULT
+
+
+def _successor(model: Network, problem: BaseProblem) -> str:
+    has_no_modes = isinstance(model, Stepper) and not problem.survey().responses.reduction
+    return DEFAULT if has_no_modes else model.name
 
 
 def _kept(old: Proportion | None, problem: BaseProblem) -> Proportion | None:
@@ -106,7 +120,9 @@ def calibrate(problem: BaseProblem, operator: Operator, loss: Loss) -> tuple[flo
         (rounded - exact).abs().max() < 1e-4 * unit and 1e-20 < unit < 1e30 and max(offsets) < 100
     )
     single = single and _fits_float32(problem, operator, inputs)
-    unit = 1.0 if isinstance(loss, RelativeLoss) else unit  # It is relative already.
+    unit = (
+        1.0 if isinstance(loss, RelativeLoss | ProjectedLoss) else unit
+    )  # It is relative already.
     return unit, torch.float32 if single else torch.float64
 
 
