@@ -195,6 +195,9 @@ def write_case(name, folder):
     if name == "convection":
         fx.train(problem, fx.LatticeNet(problem, depth=0, modes=3), **RUN).save(folder / "modes.h5")
         operators.append("modes")
+    if name == "loaded":
+        fx.train(problem, fx.Stepper(problem, width=4, rank=4), **RUN).save(folder / "modes.h5")
+        operators.append("modes")
     inputs = problem.sample(3, seed=0)
     arrays = {f"input {key}": values for key, values in inputs.items()}
     for file in operators:

@@ -103,6 +103,8 @@ def test_the_default_run_takes_the_gpu_learns_and_is_saved_for_the_cpu(problem, 
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_run_repeats_exactly(problem, inputs, name, tmp_path):
+    if name == "stepper" and not problem.survey().responses.reduction:
+        pytest.skip("no time step on modes")
     options = RUN | {"steps": 5, "test_samples": 0, "device": str(GPU)}
     first, second = (fx.train(problem, name, **options) for _ in range(2))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
@@ -168,6 +170,17 @@ def test_a_roll_out_agrees(case, problem, inputs):
     if not problem.signature.stepping:
         pytest.skip("no time step")
     assert_same_on_both(with_gradients(lambda operator, x: operator.rollout(x, 3)), case, inputs)
+
+
+def test_a_stepper_trains_and_rolls_out_as_on_the_cpu(problem, inputs, tmp_path):
+    if not problem.survey().responses.reduction:
+        pytest.skip("no time step on modes")
+    options = RUN | {"steps": 5, "optimizer": "adam"}
+    cpu, gpu = (fx.train(problem, device=str(device), **options) for device in ("cpu", GPU))
+    assert gpu.metrics["final_loss"] == pytest.approx(cpu.metrics["final_loss"], rel=1e-2, abs=1e-3)
+    gpu.save(tmp_path)
+    roll_out = with_gradients(lambda operator, x: operator.rollout(x, 3, keep=[0, 2]))
+    assert_same_on_both(roll_out, tmp_path, inputs)
 
 
 @pytest.mark.parametrize("attached", [False, True])

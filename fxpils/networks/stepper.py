@@ -21,7 +21,8 @@ from fxpils.inputs.survey import Survey
 from fxpils.networks.network import Fielded, Network, check_sizes, sharing, transferred
 
 FAINT = 0.1  # Of a field's usual size. What is missed of a smaller one counts against this.
-FURTHEST = 8.0  # Gates follow a state no further, so that a step grows no faster than linearly.
+# Gates follow a state no further, so that a step grows only linearly. Stored operators rely on it.
+FURTHEST = 8.0
 # A linearised scheme that misses less than this share over a whole roll-out leaves little to learn.
 EXACT, STEPS_IF_EXACT, STEPS = 0.01, 300, 4000
 
