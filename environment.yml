@@ -10,10 +10,10 @@ dependencies:
   - mpi4py
   - python-gmsh
   - pytorch>=2.9.1
-  - numpy>=2
-  - scipy>=1.15
+  - numpy>=2.3.2
+  - scipy>=1.16.1
   - h5py>=3.15
-  - matplotlib-base>=3.8.4
+  - matplotlib-base>=3.10.5
   - meshio>=5.3.5
   - rich>=13
   - tyro>=1

@@ -57,7 +57,7 @@ class Kernels:
 
     def residual(self, state: np.ndarray, out: np.ndarray) -> np.ndarray:
         """The residual for the loaded sample, added to ``out``."""
-        parts = list(map(slice, self._ends[:-1], self._ends[1:]))
+        parts = list(map(slice, self._ends[:-1], self._ends[1:], strict=True))
         self.load({name: state[p] for name, p in zip(self.signature.unknowns, parts, strict=True)})
         for part, form in zip(parts, self._forms, strict=True):
             fem.assemble_vector(out[part], form)

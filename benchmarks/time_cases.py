@@ -152,7 +152,7 @@ class Shedding(Case):
 
     def errors(self, ours: Fields, exact: Fields, given: RollOuts) -> dict[str, Tensor]:
         found, true = (
-            np.array(list(map(developed_wake, *(x[name][..., 0].numpy() for name in self.names))))
+            np.array([developed_wake(*run.T) for run in np.dstack([x["drag"], x["lift"]])])
             for x in (ours, exact)
         )
         return dict(zip(self.targets, torch.from_numpy(found / true - 1).abs().T, strict=True))

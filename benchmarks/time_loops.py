@@ -42,11 +42,11 @@ class RollOuts:
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
 
-    def __getitem__(self, rows: slice) -> "RollOuts":
+    def __getitem__(self, rows: slice) -> RollOuts:
         inputs = {name: values[rows] for name, values in self.inputs.items()}
         return RollOuts(inputs, self.steps, {n: v[:, rows] for n, v in self.per_step.items()})
 
-    def in_float32(self) -> "RollOuts":
+    def in_float32(self) -> RollOuts:
         inputs, per_step = (
             {n: v.float() for n, v in x.items()} for x in (self.inputs, self.per_step)
         )
@@ -74,7 +74,7 @@ class TimeLoop:
         self._guesses = [f.x.array.copy() for f in self.unknowns.values()]
 
     @classmethod
-    def of(cls, script: str, **keywords: Any) -> "TimeLoop":
+    def of(cls, script: str, **keywords: Any) -> TimeLoop:
         with mock.patch.object(fx, "Problem", cls):
             return from_script(script, **keywords)
 

@@ -145,7 +145,7 @@ class Operator(nn.Module):
             raise RangeError(f"{complaint} To predict anyway, pass extrapolate=True.")
         warnings.warn(complaint, RangeWarning, stacklevel=stacklevel + 1)
 
-    def lenient(self) -> "Operator":
+    def lenient(self) -> Operator:
         """A view of the operator that always extrapolates, so that a run's report cannot fail."""
         view = copy.copy(self)
         view._is_lenient = True
@@ -209,7 +209,7 @@ class Operator(nn.Module):
         """``fx.sensors`` of one result, as ``measure(prediction, inputs)``. Needs no FEniCSx."""
         return Measure(self.signature, name, points, outside, attached)
 
-    def on(self, problem: BaseProblem, extrapolate: bool = False) -> "Operator":
+    def on(self, problem: BaseProblem, extrapolate: bool = False) -> Operator:
         """A copy with the same weights, scales and verdict, on another mesh of its problem.
 
         Another domain, form or fixed coefficient raises a ``RangeError``, or with ``extrapolate``
@@ -226,7 +226,7 @@ class Operator(nn.Module):
             )
         return moved
 
-    def moved(self, problem: Fielded) -> "Operator":
+    def moved(self, problem: Fielded) -> Operator:
         """``on`` for any problem with the same fields, to train further there."""
         signature = signature_of(problem)
         if (theirs := _outline(signature)) != (ours := _outline(self.signature)):

@@ -5,11 +5,9 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fxpils.errors import Error, InputError
-
-T = TypeVar("T")
 
 # Where launchers state the number of ranks. Slurm is last, since mpirun may run inside its step.
 LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -31,15 +29,15 @@ class Ranks:
         """This rank's run of ``count`` items. Shares differ by one item at most."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def collect(self, value: T) -> list[T]:
+    def collect[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return self.comm.allgather(value) if self.comm else [value]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value on rank 0, and none elsewhere."""
         return (self.comm.gather(value) or []) if self.comm else [value]
 
-    def on_first(self, job: Callable[[], T]) -> T:
+    def on_first[T](self, job: Callable[[], T]) -> T:
         """Do a job on rank 0. All ranks get its result, or raise its ``Error``."""
         if not self.comm:
             return job()

@@ -5,11 +5,9 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fxpils.paths import replacing
-
-Job = TypeVar("Job")
 
 
 class Cache:
@@ -34,7 +32,7 @@ class Cache:
                     write(temporary)
         return path
 
-    def map(self, compute: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
+    def map[Job](self, compute: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
         """Each job's result. Those that another process has begun are waited for last."""
 
         def ensure(job: Job, wait: bool) -> Path:

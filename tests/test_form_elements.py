@@ -176,7 +176,7 @@ def test_a_point_source_evaluates_the_test_function(cell, degree, element):
     cells, strengths = np.array([0, 3, 3], np.int32), [2, -1, 0.5]
     places = np.random.default_rng(0).uniform(0.1, 0.3, (3, 1, tdim))
     nodes = domain.geometry.x[domain.geometry.dofmaps[0][cells], :tdim]
-    points = np.vstack(list(map(domain.geometry.cmaps[0].push_forward, places, nodes)))
+    points = np.vstack(list(map(domain.geometry.cmaps[0].push_forward, places, nodes, strict=True)))
     exact = [fem.Expression(v[1], x).eval(domain, cells[[i]]).item() for i, x in enumerate(places)]
     delta = point_source(v.function_space, points, strengths)
     total = fem.assemble_scalar(fem.form(delta * v[1] * dx))

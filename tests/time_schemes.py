@@ -152,7 +152,7 @@ def pressure_correction(cells=3, horizon=6):
     unknowns, inputs = [tentative, p, u], {"u1": u1, "p1": p1, "nu": fx.Uniform(nu, 0.05, 0.2)}
 
     def loop(viscosity, steps):
-        nu.value, solves = viscosity, list(map(newton, F, unknowns, bcs))
+        nu.value, solves = viscosity, list(map(newton, F, unknowns, bcs, strict=True))
         for _ in range(steps):
             for solve in solves:
                 solve()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ from torch import Tensor
 from fxpils.core.maps import is_transformed
 from fxpils.core.spaces import Fields, Layout
 from fxpils.errors import InputError
-
-Result = TypeVar("Result")
 
 
 def batch_size(fields: Fields) -> int:
@@ -129,7 +127,7 @@ def first_not_finite(fields: Fields) -> tuple[str, int] | None:
     return inspect(search, fields)
 
 
-def inspect(function: Callable[[Fields], Result], fields: Fields) -> Result:
+def inspect[Result](function: Callable[[Fields], Result], fields: Fields) -> Result:
     """``function`` of the fields' values, which ``torch.func`` would otherwise hide.
 
     Under ``vmap`` it sees the samples of all mapped calls as one batch.

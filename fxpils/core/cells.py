@@ -33,7 +33,7 @@ class Nodes:
     reference: np.ndarray
     cell_type: str
     degree: int
-    submesh: "Nodes | None" = None
+    submesh: Nodes | None = None
     periodic: tuple[int, ...] = ()
 
     @property
@@ -45,7 +45,7 @@ class Nodes:
         return self.cell_type in ("interval", "triangle", "tetrahedron")
 
     @property
-    def linear(self) -> "Nodes":
+    def linear(self) -> Nodes:
         """A geometry's vertices, which come first among the nodes of a cell."""
         count = self.tdim + 1 if self.is_simplex else 2**self.tdim
         return replace(

@@ -64,7 +64,7 @@ class Knots:
         old, new = (self.values[rows, self.levels[rows, knot]] for knot in (after - 1, after))
         return old.lerp(new, share.masked_fill(self.passage == JUMP, 0)[:, None])
 
-    def select(self, rows: Any) -> "Knots":
+    def select(self, rows: Any) -> Knots:
         return Knots(self.times[rows], self.levels[rows], self.values[rows], self.passage[rows])
 
 

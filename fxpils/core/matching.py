@@ -27,7 +27,7 @@ Given = Mapping[str, Any]
 """Fields as tensors, arrays, Functions, Constants, numbers or formulas."""
 
 
-def as_inputs(given: Given, signature: "Signature", wide: bool = False) -> Fields:
+def as_inputs(given: Given, signature: Signature, wide: bool = False) -> Fields:
     """Finite ``(batch, dofs)`` tensors of one batch size and dtype: float64 if ``wide``."""
     fields = _inputs(given, signature)[0]
     fields = batches.convert(fields, torch.float64) if wide else fields
@@ -41,7 +41,7 @@ def as_inputs(given: Given, signature: "Signature", wide: bool = False) -> Field
     return fields
 
 
-def as_pair(solution: Given, inputs: Given, signature: "Signature") -> tuple[Fields, Fields]:
+def as_pair(solution: Given, inputs: Given, signature: Signature) -> tuple[Fields, Fields]:
     """Both in one dtype and batch size, or an error that names the field at fault.
 
     A prediction's outputs are left out.
@@ -54,14 +54,14 @@ def as_pair(solution: Given, inputs: Given, signature: "Signature") -> tuple[Fie
     return {n: fields[n] for n in signature.unknowns}, {n: fields[n] for n in signature.inputs}
 
 
-def shapes_of(inputs: Given | None, signature: "Signature") -> Shapes:
+def shapes_of(inputs: Given | None, signature: Signature) -> Shapes:
     """Those that results are read on. Without inputs, the mesh is at rest."""
     if inputs is None or not (motion := signature.motion):
         return Shapes(signature.mesh)
     return Shapes(signature.mesh, lambda: motion(as_inputs(inputs, signature, wide=True)))
 
 
-def _inputs(given: Given, signature: "Signature") -> tuple[Fields, Shapes]:
+def _inputs(given: Given, signature: Signature) -> tuple[Fields, Shapes]:
     """Those that move the mesh are read on it at rest, and the others on the shapes they make."""
     layouts, shapes = signature.inputs, Shapes(signature.mesh)
     batches.check_names(given, layouts, "input")
@@ -216,7 +216,7 @@ def _from_function(
             return shapes.interpolate(sampling, part, name)
         return shapes.carry(sampling, source.mapping, part, name)
 
-    return _assembled(list(map(interpolant, pieces, layout.parts)), layout)
+    return _assembled(list(map(interpolant, pieces, layout.parts, strict=True)), layout)
 
 
 def _components(values: np.ndarray, part: Part, name: str) -> np.ndarray:

@@ -45,7 +45,7 @@ class References:
     def schedule(self) -> Schedule:
         return Schedule(self.inputs, self.series)
 
-    def first(self, count: int) -> "References":
+    def first(self, count: int) -> References:
         """Those among the batch's first ``count`` samples."""
         failures = {position: why for position, why in self.failures.items() if position < count}
         rows = slice(count - len(failures))

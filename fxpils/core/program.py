@@ -168,5 +168,5 @@ def _with_room(spare: list[Tensor], operands: list[Tensor]) -> Tensor | None:
     """A spare tensor that can take an elementwise result. It is still in the cache."""
     if not spare or torch.is_grad_enabled():
         return None
-    shape = tuple(map(max, *(x.shape for x in operands)))
+    shape = tuple(map(max, *(x.shape for x in operands), strict=False))
     return next((x for x in spare if x.shape == shape), None)

@@ -231,7 +231,7 @@ class ScaledTerm:
     """A form times one number per sample, such as a function of varying ``Constant``s."""
 
     factor: Integral
-    form: "BatchedForm"
+    form: BatchedForm
 
     def __call__(self, fields: Fields) -> Tensor:
         return self.factor(fields) * self.form(fields)
@@ -247,7 +247,7 @@ class MappedTerm:
     """A fixed matrix times a form."""
 
     map: SparseMap
-    form: "BatchedForm"
+    form: BatchedForm
 
     def __call__(self, fields: Fields) -> Tensor:
         return self.map(self.form(fields))

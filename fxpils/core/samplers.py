@@ -71,7 +71,7 @@ class RowSampler(Sampler):
     def distinct(self) -> int:
         return len(set(self.keys))
 
-    def split(self) -> tuple["RowSelection", "RowSelection"]:
+    def split(self) -> tuple[RowSelection, RowSelection]:
         """The rows to train on, and those to test on.
 
         A row's values decide its side, so its copies go with it and the order does not matter.

@@ -28,7 +28,7 @@ def checked_points(points: ArrayLike, gdim: int, outside: Outside) -> np.ndarray
         raise InputError(f"There is no choice outside={outside!r}. Use one of {get_args(Outside)}.")
     try:
         given = np.array(points, np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         given = np.empty(0)
     if given.shape[1:] != (gdim,) or not given.size or not np.isfinite(given).all():
         raise InputError(f"The sensors should be finite coordinates, (points, {gdim}).")

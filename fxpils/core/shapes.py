@@ -43,7 +43,7 @@ class Shapes:
         assert self.motion
         return self.motion().double()
 
-    def of_sample(self, index: int, count: int, name: str) -> "Shapes":
+    def of_sample(self, index: int, count: int, name: str) -> Shapes:
         """The shape for one of ``count`` samples that are given one by one."""
 
         def motion() -> Tensor:

@@ -126,7 +126,7 @@ class Signature:
         return inputs | following
 
     @cached_property
-    def view(self) -> "Signature":
+    def view(self) -> Signature:
         """The fields as networks see them, as values at nodes. Constraints stay with the dofs."""
         if all(layout.view is layout for layout in (self.inputs | self.unknowns).values()):
             return self

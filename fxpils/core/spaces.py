@@ -73,14 +73,14 @@ class Part:
         return self.dofs.shape[1]
 
     @property
-    def real(self) -> "Part":
+    def real(self) -> Part:
         """The part with one number for each complex one, in DOLFINx's order."""
         if not self.is_complex:
             return self
         return replace(self, dofs=self.dofs[:, ::2] // 2, is_complex=False)
 
     @property
-    def view(self) -> "Part":
+    def view(self) -> Part:
         """The part as values at nodes, which ``to_values`` numbers."""
         if not (element := self.element):
             return self
@@ -131,7 +131,7 @@ class Part:
             return values
         return _on_blocks(self.element.to_dofs, values.reshape(*shape[:-2], -1, self.components))
 
-    def reading(self, support: np.ndarray) -> "Part":
+    def reading(self, support: np.ndarray) -> Part:
         """The part whose view depends on those dofs alone, as a normal flux does on a wall's."""
         read = np.isin(self.dofs, support).any(axis=1)
         if not (element := self.element) or read.all():
@@ -179,11 +179,11 @@ class Layout:
         return self.parts[0].is_complex
 
     @cached_property
-    def real(self) -> "Layout":
+    def real(self) -> Layout:
         """The layout of the field's real part, and so of the complex values that users see."""
         return Layout([part.real for part in self.parts]) if self.is_complex else self
 
-    def complexified(self) -> "Layout":
+    def complexified(self) -> Layout:
         """The complex layout whose ``real`` this is."""
         pairs = (np.stack([2 * p.dofs, 2 * p.dofs + 1], axis=-1) for p in self.parts)
         return Layout(
@@ -193,7 +193,7 @@ class Layout:
             ]
         )
 
-    def reading(self, support: np.ndarray) -> "Layout":
+    def reading(self, support: np.ndarray) -> Layout:
         return Layout([part.reading(support) for part in self.parts])
 
     def periodic(self, mesh: Nodes) -> tuple[int, ...]:
@@ -214,7 +214,7 @@ class Layout:
         return torch.stack([values.real, imaginary], dim=-1).flatten(-2)
 
     @cached_property
-    def view(self) -> "Layout":
+    def view(self) -> Layout:
         """The field as values at nodes: itself, or else its parts' views one after another."""
         if not any(part.element for part in self.parts):
             return self

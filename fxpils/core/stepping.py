@@ -25,7 +25,7 @@ class Series(Protocol):
     def at(self, step: int | Tensor) -> Tensor:
         """``(batch, dofs)`` at one step, counted from zero, or at one for each row."""
 
-    def select(self, rows: Any) -> "Series": ...
+    def select(self, rows: Any) -> Series: ...
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Listed:
             return self.values[step.clamp(max=last), torch.arange(self.values.shape[1])]
         return self.values[min(step, last)]
 
-    def select(self, rows: Any) -> "Listed":
+    def select(self, rows: Any) -> Listed:
         return Listed(self.values[:, rows])
 
 
@@ -60,7 +60,7 @@ class Schedule:
         """The inputs that have a series, at any step or at one for each row."""
         return {name: series.at(step) for name, series in self.series.items()}
 
-    def select(self, rows: Any) -> "Schedule":
+    def select(self, rows: Any) -> Schedule:
         series = {name: series.select(rows) for name, series in self.series.items()}
         return Schedule(batches.select(self.first, rows), series)
 

@@ -43,7 +43,7 @@ class System:
     jacobian: sp.csr_array
     signature: Signature
     auxiliary: Callable[[str], Auxiliary] | None = None
-    surrogate: "System | None" = None
+    surrogate: System | None = None
 
     @classmethod
     def restricted(
@@ -51,7 +51,7 @@ class System:
         matrix: sp.csr_array,
         signature: Signature,
         auxiliary: Callable[[str], Auxiliary] | None = None,
-    ) -> "System":
+    ) -> System:
         """That of a matrix J, which it may overwrite. Equal patterns of J give equal patterns."""
         if not signature.basis:
             free = signature.free

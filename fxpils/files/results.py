@@ -56,7 +56,7 @@ def points(source: Fielded, name: str | None = None, inputs: Given | None = None
 
 def plot_fields(
     path: str | Path, source: Fielded, results: Given, inputs: Given, sample: int = 0
-) -> "Figure":
+) -> Figure:
     """Save a picture of one sample's results on its mesh; of a roll-out, the last step.
 
     Args:
@@ -107,7 +107,7 @@ class Results:
         results: Given,
         inputs: Given,
         per_step: Mapping[str, Sequence[Any]] | None = None,
-    ) -> "Results":
+    ) -> Results:
         """From what a user gave an operator, and got from it."""
         known, per_step = signature.results, per_step or {}
         if not isinstance(results, Mapping) or not results or results.keys() - known.keys():
@@ -179,7 +179,7 @@ class Results:
                     columns[f"max(abs({part.name}))"] = peaks(values)
         return columns
 
-    def plot(self, path: str | Path, sample: int, references: Fields | None = None) -> "Figure":
+    def plot(self, path: str | Path, sample: int, references: Fields | None = None) -> Figure:
         """That sample's last step, beside any references."""
         from fxpils.files import pictures  # Matplotlib is slow to import.
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -28,8 +27,8 @@ from fxpils.forms.measures import (
 )
 from fxpils.solvers.petsc import exclusive
 
-Coefficient: TypeAlias = fem.Function | fem.Constant
-Variable: TypeAlias = Coefficient | Displacement
+type Coefficient = fem.Function | fem.Constant
+type Variable = Coefficient | Displacement
 
 Blocks = Sequence[Sequence[ufl.Form | None]]
 

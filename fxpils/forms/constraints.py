@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,7 +20,7 @@ from fxpils.forms.dirichlet import ExpressionBC, with_expressions
 from fxpils.forms.fixed import describe
 from fxpils.forms.spaces import leaves
 
-Condition: TypeAlias = fem.DirichletBC | ExpressionBC | Relation
+type Condition = fem.DirichletBC | ExpressionBC | Relation
 
 
 def dofs_of(bc: Condition) -> np.ndarray:
@@ -51,7 +51,7 @@ class Boundary:
         self._bcs: dict[str, list[fem.DirichletBC | ExpressionBC]] = {n: [] for n in unknowns}
         self._relations: dict[str, list[Relation]] = {name: [] for name in unknowns}
         for index, bc in enumerate(bcs):
-            if not isinstance(bc, Condition):
+            if not isinstance(bc, Condition.__value__):
                 raise InputError(
                     f"bcs[{index}] is a {type(bc).__name__}; use fem.dirichletbc, fx.dirichletbc, "
                     "fx.periodic or fx.slip."

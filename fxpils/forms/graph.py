@@ -19,7 +19,7 @@ class Node:
 
     index: int
     operation: str
-    operands: tuple["Node", ...]
+    operands: tuple[Node, ...]
     rows: int
     value: np.ndarray | None = None
 

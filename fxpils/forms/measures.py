@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import basix
 import numpy as np
@@ -31,7 +31,7 @@ NO_DERIVATIVE = (
     "only. Use a discontinuous Lagrange element."
 )
 
-EntityMaps: TypeAlias = Sequence[mesh.EntityMap]
+type EntityMaps = Sequence[mesh.EntityMap]
 
 
 def fix_quadrature(form: ufl.Form, keep_complex: bool = False) -> ufl.Form:

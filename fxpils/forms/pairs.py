@@ -24,7 +24,7 @@ class Pair:
     imag: Expr
 
     @staticmethod
-    def of(real: Any) -> "Pair":
+    def of(real: Any) -> Pair:
         x = ufl.as_ufl(real)
         return Pair(x, Zero(x.ufl_shape, x.ufl_free_indices, x.ufl_index_dimensions))
 
@@ -32,23 +32,23 @@ class Pair:
     def is_real(self) -> bool:
         return isinstance(self.imag, Zero)
 
-    def __add__(self, other: "Pair") -> "Pair":
+    def __add__(self, other: Pair) -> Pair:
         return Pair(self.real + other.real, self.imag + other.imag)
 
-    def __sub__(self, other: "Pair") -> "Pair":
+    def __sub__(self, other: Pair) -> Pair:
         return Pair(self.real - other.real, self.imag - other.imag)
 
-    def __mul__(self, other: "Pair") -> "Pair":
+    def __mul__(self, other: Pair) -> Pair:
         a, b, c, d, times = self.real, self.imag, other.real, other.imag, classes.Product
         return Pair(times(a, c) - times(b, d), times(a, d) + times(b, c))
 
-    def __truediv__(self, other: "Pair") -> "Pair":
+    def __truediv__(self, other: Pair) -> Pair:
         above, below = self, other.real
         if not other.is_real:
             above, below = self * other.conjugate(), other.squared_modulus()
         return Pair(above.real / below, above.imag / below)
 
-    def conjugate(self) -> "Pair":
+    def conjugate(self) -> Pair:
         return Pair(self.real, -self.imag)
 
     def squared_modulus(self) -> Expr:

@@ -74,7 +74,7 @@ class Side:
     facets: np.ndarray | None
     points: np.ndarray
     placement: np.ndarray
-    others: dict[ufl.Mesh, "Side"] = field(default_factory=dict)
+    others: dict[ufl.Mesh, Side] = field(default_factory=dict)
 
     def table(
         self, element: basix.ufl._ElementBase, directions: tuple[int, ...], entry: int = 0

@@ -48,7 +48,7 @@ class Reaction:
 
     __array_ufunc__ = __iter__ = None  # Neither NumPy nor Python is to take it for a sequence.
 
-    def __mul__(self, factor: Any) -> "Reaction":
+    def __mul__(self, factor: Any) -> Reaction:
         if not isinstance(factor, Real) and (
             getattr(factor, "ufl_shape", None) != ()
             or extract_type(factor, (ufl.classes.FormArgument, ufl.classes.GeometricQuantity))
@@ -58,13 +58,13 @@ class Reaction:
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: Any) -> "Reaction":
+    def __truediv__(self, divisor: Any) -> Reaction:
         return self * (1 / divisor)
 
-    def __neg__(self) -> "Reaction":
+    def __neg__(self) -> Reaction:
         return self * -1
 
-    def __getitem__(self, index: Any) -> "Reaction":
+    def __getitem__(self, index: Any) -> Reaction:
         return replace(self, index=(*self.index, index))
 
 
@@ -90,7 +90,7 @@ def reaction(
         dofs = fem.locate_dofs_topological(where, topology.dim - 1, listed.astype(np.int32))
         return Reaction([where], unrolled(dofs, where), False)
     bcs = as_list(where)
-    if facets is not None or not bcs or not all(isinstance(bc, Condition) for bc in bcs):
+    if facets is not None or not bcs or not all(isinstance(bc, Condition.__value__) for bc in bcs):
         raise InputError("Write fx.reaction(bc), fx.reaction([bc, ...]) or fx.reaction(V, facets).")
     relations = [bc for bc in bcs if isinstance(bc, Relation)]
     if any(relation.axes for relation in relations):

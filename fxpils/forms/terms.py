@@ -66,7 +66,7 @@ def pointwise_term(
         Expansion([varying[name] for name in names], [side]),
         np.eye(count)[..., None],
     )
-    graph, gathers = expansion.graph, map(Gather, rows, shares)
+    graph, gathers = expansion.graph, map(Gather, rows, shares, strict=True)
     root = graph.sum(
         graph.mul(value, expansion.atom(Atom(len(names), [gather], table)))
         for value, gather in zip(expansion.expand(vector), gathers, strict=True)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from fxpils.errors import InputError
 if TYPE_CHECKING:  # A saved problem has its samplers, and no FEniCSx.
     from dolfinx.fem import Constant, Function
 
-Target: TypeAlias = "Function | Constant"
-Profile: TypeAlias = "ArrayLike | Function | Callable[[np.ndarray], np.ndarray]"
+type Target = Function | Constant
+type Profile = ArrayLike | Function | Callable[[np.ndarray], np.ndarray]
 """A number, one for each component, a ``Function`` or a function of position."""
 
 
@@ -92,7 +92,7 @@ class Distribution(ABC):
 class FieldDistribution(Distribution):
     """A distribution that varies over the mesh."""
 
-    def __init__(self, f: "Function") -> None:
+    def __init__(self, f: Function) -> None:
         super().__init__(f)
         if self._is_constant:
             raise InputError(

@@ -90,7 +90,7 @@ class JointPart(Distribution):
 
     can_be_part = False
 
-    def __init__(self, joint: "Joint", own: Distribution) -> None:
+    def __init__(self, joint: Joint, own: Distribution) -> None:
         super().__init__(own.target)
         self.joint, self._own, self.is_complex = joint, own, own.is_complex
 

@@ -282,7 +282,7 @@ class _Redrawn:
         even = torch.arange(len(self.kept))[:, None] % 2 == 0
         return self.kept.where(even, self.sampler.draw(len(self.kept), self.rng))
 
-    def select(self, rows: Any) -> "_Redrawn":
+    def select(self, rows: Any) -> _Redrawn:
         return replace(self, kept=self.kept[rows])
 
 

@@ -68,7 +68,7 @@ class History(Distribution):
         self,
         distribution: Distribution,
         kinds: str | Sequence[str] = tuple(KINDS),
-        start: "Profile | None" = None,
+        start: Profile | None = None,
         changes: int = 12,
     ) -> None:
         if not isinstance(distribution, Distribution) or isinstance(

@@ -32,7 +32,7 @@ class _Facets:
     nodes: np.ndarray
     normals: np.ndarray
 
-    def __getitem__(self, which: np.ndarray) -> "_Facets":
+    def __getitem__(self, which: np.ndarray) -> _Facets:
         return _Facets(self.nodes[which], self.normals[which])
 
     def spans(self, count: int) -> np.ndarray:

@@ -39,7 +39,7 @@ class Script:
     values: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path, parameters: Mapping[str, float] | None = None) -> "Script":
+    def read(cls, path: Path, parameters: Mapping[str, float] | None = None) -> Script:
         # Only a line feed ends a comment, and gmsh silently drops most of a last line without one.
         content = re.sub(rb"\r(?!\n)", b"\n", path.read_bytes().removeprefix(codecs.BOM_UTF8))
         script = cls(path.parent.resolve() / path.name, content.removesuffix(b"\n") + b"\n")
@@ -97,7 +97,7 @@ class Script:
                     pickle.dump((method, arguments), process.stdin)
                     process.stdin.flush()
                     result, failure = pickle.load(process.stdout)
-                except (EOFError, BrokenPipeError):
+                except EOFError, BrokenPipeError:
                     result, failure = None, f"gmsh ends with the status {process.wait()}"
                 if failure is not None:
                     raise GmshFailure(failure.replace(str(path), str(self.path)))

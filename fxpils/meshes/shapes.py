@@ -30,7 +30,7 @@ class Source:
 class Parameter(fem.Constant):
     """The ``variable`` of the script that a mesh was made from."""
 
-    def __init__(self, domain: "Domain", source: Source, variable: str) -> None:
+    def __init__(self, domain: Domain, source: Source, variable: str) -> None:
         super().__init__(domain.mesh, default_scalar_type(source.script.values[variable]))
         self.domain, self.source, self.variable = domain, source, variable
 
@@ -43,7 +43,7 @@ class BoundaryMotion(fem.Function):
         cells: The cell of each that its normal points out of.
     """
 
-    def __init__(self, domain: "Domain", facets: np.ndarray, cells: np.ndarray) -> None:
+    def __init__(self, domain: Domain, facets: np.ndarray, cells: np.ndarray) -> None:
         space = fem.functionspace(domain.mesh, ("Lagrange", geometry_degree(domain.mesh)))
         super().__init__(space, name="boundary_motion")
         self.domain, self.facets, self.cells = domain, facets, cells

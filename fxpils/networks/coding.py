@@ -66,7 +66,7 @@ class Readings:
         """Both as ``(batch, values)``, or None where there are none."""
         return [read(stacked).contiguous() if read else None for read in self._maps]
 
-    def on_columns(self, columns: np.ndarray) -> "Readings":
+    def on_columns(self, columns: np.ndarray) -> Readings:
         """The same from only those of the stacked inputs' values."""
         small = copy.copy(self)
         small._maps = [read and submatrix(read, columns=columns) for read in self._maps]
@@ -124,7 +124,7 @@ class Geometry(nn.Module):
                 self._remembered = weights, self.layers(self._features.like(weights))
         return self._remembered[1].split(self._sizes, dim=1)
 
-    def at(self, nodes: np.ndarray) -> "Geometry":
+    def at(self, nodes: np.ndarray) -> Geometry:
         return sharing(self, _features=Table(self._features.values[nodes]), _remembered=None)
 
 
@@ -178,7 +178,7 @@ class Decoder(nn.Module):
         self.linear = nn.Linear(rank, part.components, bias=False)
         self.saturating = nn.Linear(rank, part.components, bias=False)
 
-    def at(self, nodes: np.ndarray, columns: np.ndarray) -> "Decoder":
+    def at(self, nodes: np.ndarray, columns: np.ndarray) -> Decoder:
         """A view for those nodes, from only those of the stacked inputs' values."""
         if local := self._local:
             rows = np.arange(local.matrix.shape[0]).reshape(-1, self.spline.matrix.shape[0])

@@ -106,7 +106,7 @@ class Combination(nn.Module):
             left, _, right = torch.linalg.svd(new.T @ old.double(), full_matrices=False)
             old.copy_(new @ left @ right)
 
-    def at(self, nodes: np.ndarray) -> "Combination":
+    def at(self, nodes: np.ndarray) -> Combination:
         return sharing(self, _nodes=Table(nodes) if len(nodes) < len(self.shapes) else None)
 
     def forward(

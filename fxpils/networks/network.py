@@ -3,7 +3,7 @@
 import copy
 import importlib
 from numbers import Integral
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -30,8 +30,6 @@ DEFAULT = "lattice"
 
 Fielded = BaseProblem | Signature
 """What a network is built for: a problem, or only its fields when the weights are known."""
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Network(nn.Module):
@@ -71,7 +69,7 @@ class Network(nn.Module):
         """Its ``state_dict`` for another mesh."""
         return self.state_dict()
 
-    def on_subsets(self, signature: Signature, subsets: dict[str, Subset]) -> "Network | None":
+    def on_subsets(self, signature: Signature, subsets: dict[str, Subset]) -> Network | None:
         """A view from and to those subsets of the fields, if it can work on them alone.
 
         It shares the weights, and so follows them. ``signature`` has the subsets' layouts.
@@ -107,7 +105,7 @@ def transferred(mesh: Nodes, part: Part, values: np.ndarray, target: Part) -> np
     return moved.reshape(len(moved), len(values), -1).transpose(1, 0, 2)
 
 
-def sharing(module: Module, **changed: Any) -> Module:
+def sharing[Module: nn.Module](module: Module, **changed: Any) -> Module:
     """A module with other attributes or children, and the very same dictionaries of weights."""
     twin = copy.copy(module)
     twin._modules = dict(module._modules)

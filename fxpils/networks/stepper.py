@@ -41,7 +41,7 @@ class Basis(nn.Module):
         if is_input:
             self.duals = nn.Buffer(torch.zeros(modes, size))
 
-    def at(self, values: np.ndarray) -> "Basis":
+    def at(self, values: np.ndarray) -> Basis:
         return self if len(values) == len(self.origin) else sharing(self, _kept=Table(values))
 
     def on_kept(self, x: Tensor) -> Tensor:
@@ -238,9 +238,9 @@ class Stepper(Network):
             steps: The number of steps.
         """
         z = torch.cat([first[name] for name in self.signature.inputs], dim=1)
-        order, given, history = self._succession.values.copy(), [], []
+        order, given, history = self._succession.values.copy(), list[Tensor](), []
         if driven:
-            given = torch.cat([*driven.values()], dim=2).unbind()
+            given = list(torch.cat([*driven.values()], dim=2))
             positions = np.concatenate([self._places[name] for name in driven])
             order[positions] = z.shape[1] + sum(self._counts) + np.arange(len(positions))
         following, step = Table(order).like(z), self.dynamics.folded()

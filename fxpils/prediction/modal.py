@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Trace:
     coefficients: Fields
 
     @classmethod
-    def of(cls, predictor: Predictor, schedule: Schedule, steps: int) -> "Trace":
+    def of(cls, predictor: Predictor, schedule: Schedule, steps: int) -> Trace:
         signature, first = predictor.signature, schedule.first
         driven = _driven(signature, schedule, steps)
         network = _network(predictor, next(iter(first.values())))
@@ -146,4 +147,5 @@ def needed_for(signature: Signature, names: list[str]) -> set[str]:
 def _network(predictor: Predictor, like: Tensor) -> Stepper:
     network = predictor.model
     assert isinstance(network, Stepper)
-    return widened(network) if like.itemsize > network.dynamics.step.itemsize else network
+    is_narrower = network.dynamics.step.itemsize < like.itemsize
+    return cast(Stepper, widened(network)) if is_narrower else network

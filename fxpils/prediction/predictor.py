@@ -56,7 +56,7 @@ class Predictor:
     def range(self) -> RangeCheck:
         return RangeCheck(self.signature, self.scales, self.limits, self.size)
 
-    def narrowed(self, names: Collection[str]) -> "Predictor":
+    def narrowed(self, names: Collection[str]) -> Predictor:
         """The cheapest one that gives those results exactly, which may be itself."""
         if not isinstance(self.model, Network) or not (small := excerpt(self.signature, names)):
             return self

@@ -78,7 +78,7 @@ class RollOut:
             return False
         decoder = Decoder(whole, self._like, signature.inputs)
         rows = torch.arange(len(self._like), device=self._like.device)
-        norms = sum(x.square().sum(dim=2) for x in trace.coefficients.values())
+        norms = torch.stack([x.norm(dim=2) for x in trace.coefficients.values()]).norm(dim=0)
         if not norms.isfinite().all():
             return False
         horizon = min(check.horizon, self._steps - 1)
@@ -125,8 +125,8 @@ class RollOut:
 def _kept_steps(keep: slice | Sequence[int] | None, steps: int) -> np.ndarray:
     try:
         kept = np.arange(steps)[slice(None) if keep is None else keep]
-    except (IndexError, TypeError, ValueError):
-        kept = np.zeros(0)
+    except IndexError, TypeError, ValueError:
+        kept = np.zeros(0, int)
     if kept.ndim != 1 or not len(kept):
         raise InputError(
             f"keep={keep!r} picks none of the {steps} steps. Give a slice or a list of indices "

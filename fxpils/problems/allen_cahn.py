@@ -54,7 +54,7 @@ def report(
     def over_time(functional: Any, states: Iterable[Tensor]) -> Tensor:
         return torch.stack([functional({"u": state}, inputs) for state in states])
 
-    missed = over_time(square, map(torch.sub, predicted, exact))
+    missed = over_time(square, map(torch.sub, predicted, exact, strict=True))
     errors = (missed / over_time(square, exact)).sqrt().mean(dim=1)
     times = TIME_STEP * np.arange(1, steps + 1)
     energies = {

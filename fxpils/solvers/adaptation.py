@@ -59,7 +59,7 @@ class Variation:
             return self._at(rows[:AVERAGED_STATES])
         return self.linearize(batches.median(batches.select(self.inputs, rows)))
 
-    def around(self, anchors: "Anchors | None") -> Iterator[System]:
+    def around(self, anchors: Anchors | None) -> Iterator[System]:
         """For each anchor, that of the samples that are nearest to it."""
         if anchors is None:
             yield self.typical

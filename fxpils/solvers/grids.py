@@ -51,7 +51,10 @@ def _coarsen(
     spacings = [np.ptp(ticks) / (len(ticks) - 1) if len(ticks) > 3 else np.inf for ticks in axes]
     steps = [2 if spacing < 1.5 * min(spacings) else 1 for spacing in spacings]
     coarse = [ticks[::step] for ticks, step in zip(axes, steps, strict=True)]
-    factors = [*map(_linear_interpolation, coarse, axes), sp.eye_array(dofs.shape[-1])]
+    factors = [
+        *map(_linear_interpolation, coarse, axes, strict=True),
+        sp.eye_array(dofs.shape[-1]),
+    ]
     matrix = reduce(lambda a, b: sp.kron(a, b, format="csr"), factors)
     return (coarse, dofs[tuple(slice(None, None, step) for step in steps)]), matrix
 

@@ -75,7 +75,7 @@ class Metric:
             adapted = Scaled(adapted, self.rescaling.factors(inputs))
         return (adapted, self.error_norm) if self.error_norm else (None, adapted)
 
-    def replayed(self, portable: bool = False) -> "Metric":
+    def replayed(self, portable: bool = False) -> Metric:
         """This metric with ``replay`` applied. A portable one is plain data."""
         return replace(self, preconditioners=[replay(p, portable) for p in self.preconditioners])
 

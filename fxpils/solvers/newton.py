@@ -304,7 +304,7 @@ class Newton:
     def _invert(self, state: np.ndarray) -> Inverse:
         arguments = self.assembler.jacobian_arguments(state)
         inverse, self._inverse = self._inverse, None  # One that fails is not used again.
-        if not (inverse and all(map(np.array_equal, arguments, self._inverted_at))):
+        if not (inverse and all(map(np.array_equal, arguments, self._inverted_at, strict=False))):
             inverse = inverse_of(self.restricted(self.assembler.jacobian(state)), inverse)
             self.iterations += 1
         self._inverse, self._inverted_at = inverse, arguments

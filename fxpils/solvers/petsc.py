@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,7 +18,6 @@ from fxpils.solvers.cycles import Cycle, Direct, Level
 from fxpils.solvers.spectrum import Inspector
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 _LOCK = threading.RLock()  # PETSc is not thread-safe, not even across objects.
 
@@ -37,7 +36,7 @@ HAS_HYPRE, HAS_CHOLMOD = map(PETSc.Sys.hasExternalPackage, ("hypre", "suitespars
 LARGEST_COARSE_LEVEL = 2000  # Its inverse is held as full matrices.
 
 
-def exclusive(function: Callable[P, T]) -> Callable[P, T]:
+def exclusive[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """``function``, run while no other thread is in an exclusive one."""
 
     @functools.wraps(function)

@@ -156,7 +156,7 @@ class ReferenceSolver:
     def uncertainty(self, solution: Fields, inputs: Fields) -> np.ndarray:
         """``Inverse.uncertainty`` of each sample's solution, stacked."""
         states = self._signature.stack(solution).numpy()
-        return np.array(list(map(self.newton.uncertainty, samples(inputs), states)))
+        return np.array(list(map(self.newton.uncertainty, samples(inputs), states, strict=True)))
 
     def first_iterates(self, inputs: Fields) -> Fields:
         return self._signature.unstack(self._start(inputs, self._guess(inputs)))

@@ -25,14 +25,16 @@ class Snapshots:
     inputs: Fields
     owners: np.ndarray
 
-    def select(self, rows: np.ndarray) -> "Snapshots":
-        fields = (batches.select(f, torch.from_numpy(rows)) for f in (self.states, self.inputs))
-        return Snapshots(*fields, self.owners[rows])
+    def select(self, rows: np.ndarray) -> Snapshots:
+        states, inputs = (
+            batches.select(f, torch.from_numpy(rows)) for f in (self.states, self.inputs)
+        )
+        return Snapshots(states, inputs, self.owners[rows])
 
-    def thinned(self, dofs: int, share: float = 1.0) -> "Snapshots":
+    def thinned(self, dofs: int, share: float = 1.0) -> Snapshots:
         return self.select(_affordable(len(self.owners), dofs, share))
 
-    def joined(self, other: "Snapshots") -> "Snapshots":
+    def joined(self, other: Snapshots) -> Snapshots:
         return Snapshots(
             batches.concatenate([self.states, other.states]),
             batches.concatenate([self.inputs, other.inputs]),

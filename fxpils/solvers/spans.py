@@ -55,7 +55,7 @@ class Spans:
     @cached_property
     def _parts(self) -> list[tuple[Part, Pod, np.ndarray]]:
         """Each stacked part with its decomposition, and which of its rows to hold out."""
-        signature, found = self.survey.signature, []
+        signature, found = self.survey.signature, list[tuple[Part, Pod, np.ndarray]]()
         fixed = np.concatenate([c.prescribed for c in signature.constraints.values()])
         for name, layout in signature.unknowns.items():
             first = [self._draws[n] for n, root in roots(signature).items() if root == name]

@@ -27,7 +27,7 @@ FILES = (FILE_NAME, "metrics.json", *REPORTS, CHECKPOINT)
 
 
 @contextmanager
-def claimed(path: Path, overwrite: bool, resume: bool) -> Iterator["RunFolder"]:
+def claimed(path: Path, overwrite: bool, resume: bool) -> Iterator[RunFolder]:
     """The folder, locked until the run or its process ends.
 
     It is claimed before training, so that no run is lost for want of a place to save it.

@@ -27,7 +27,7 @@ class History:
     held_out: dict[str, int | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, metrics: dict[str, Any], problem: DiscreteProblem) -> "History":
+    def of(cls, metrics: dict[str, Any], problem: DiscreteProblem) -> History:
         """That of an operator with those metrics, which is to be trained on ``problem``."""
         while "origin" in metrics and "steps" not in metrics:
             metrics = metrics["origin"]

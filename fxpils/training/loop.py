@@ -91,7 +91,7 @@ class Trainer:
     def skipped(self) -> int:
         return int(np.isnan(self.losses).sum())
 
-    def run(self) -> Generator[None, None, None]:
+    def run(self) -> Generator[None]:
         """Take steps until the budget is spent, and yield after each."""
         self.operator.train()
         try:

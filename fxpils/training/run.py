@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -52,7 +52,6 @@ from fxpils.training.settings import Settings
 from fxpils.training.start import default_network, operator_to_train
 from fxpils.training.stopping import Interrupted, TrainingWarning, deferred_signals, keeping
 
-T = TypeVar("T")
 VERDICT = ("failed", "failure", "warning")
 """The metrics that a user's report cannot take back."""
 TEST_COPIES = 2  # Of a batch's roll-outs: the references, and single ones to compare and show.
@@ -119,7 +118,7 @@ def train(
     return operator
 
 
-def _on_each(ranks: Ranks, job: Callable[[], T]) -> T:
+def _on_each[T](ranks: Ranks, job: Callable[[], T]) -> T:
     """Do a job on every rank. An ``Error`` on any is raised on all, so that none waits."""
     try:
         result = job()

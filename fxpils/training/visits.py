@@ -62,13 +62,10 @@ class Visits(Samples):
             self._renew(step, progress)
         rng = Stream.BATCHES.generator(self._seed, step)
         places = np.searchsorted(self._chances, rng.random((3, self._batch, STATES)))
-        noise = (
-            NOISE
-            * rng.standard_normal((self._batch, STATES))
-            * rng.random((self._batch, STATES)) ** 2
-        )
+        shape = self._batch, STATES
+        sizes = NOISE * rng.standard_normal(shape) * rng.random(shape) ** 2
         here, *others = torch.from_numpy(places[:, self._rows].reshape(3, -1)).to(self._device)
-        noise = torch.from_numpy(noise[self._rows].reshape(-1, 1)).to(self._device)
+        noise = torch.from_numpy(sizes[self._rows].reshape(-1, 1)).to(self._device)
 
         def at(series: Tensor, places: Tensor) -> Tensor:
             return series[places // self._count, places % self._count]
