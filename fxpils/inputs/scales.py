@@ -1,6 +1,6 @@
 """Offsets and scales that bring fields in any units to order one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,8 +46,13 @@ class Scale:
         return max(1.0, float(distance.max()))
 
 
-def input_scales(signature: Signature, inputs: Fields) -> dict[str, Scale]:
-    """Each input part's statistics over samples, on the dofs that the problem reads."""
+def input_scales(
+    signature: Signature, inputs: Fields, linear: Collection[str] = ()
+) -> dict[str, Scale]:
+    """Each input part's statistics over samples, on the dofs that the problem reads.
+
+    No logarithm is taken of the ``linear`` inputs.
+    """
     scales, inputs, signature = {}, signature.viewed(inputs), signature.view
     for name, layout in signature.inputs.items():
         for part in layout.parts:
@@ -55,7 +60,7 @@ def input_scales(signature: Signature, inputs: Fields) -> dict[str, Scale]:
             dofs = part.dofs[read] if read.any() else part.dofs
             values = inputs[name].numpy()[:, dofs].reshape(-1, part.components)
             low, high = values.min(axis=0), values.max(axis=0)
-            logarithmic = name not in signature.stepping.states and _spans_decades(values)
+            logarithmic = name not in linear and _spans_decades(values)
             if logarithmic:
                 values = np.log(values)
             offset, spread = values.mean(axis=0), values.std(axis=0)
@@ -185,3 +190,7 @@ class Scaling:
     def stretch(self, changes: Tensor) -> Tensor:
         """``restore`` for differences, in a field whose logarithm is not taken."""
         return self._layout.to_dofs(changes * self._scale.like(changes))
+
+    def shrink(self, changes: Tensor) -> Tensor:
+        """The inverse of ``stretch``."""
+        return self._layout.to_values(changes) / self._scale.like(changes)

@@ -147,10 +147,28 @@ def take_survey(
         states, given = _first_solves(signature, solver, screen, inputs, loads)
     first = (batches.select(fields, slice(FIRST_SOLVES)) for fields in (states, given))
     parts, stacked = signature.stacked_parts(), signature.stack(states).numpy()
-    scales = input_scales(signature, inputs)
+    linear = [*stepping.states, *_sources(problem, solver, states, given)] if stepping else []
+    scales = input_scales(signature, inputs, linear)
     scales |= unknown_scales(parts, stacked, cache(partial(uncertainty, *first)))
     responses = Responses(given, states, len(stacked) // problem.horizon, {})
     return Survey(problem, solver, scales, responses, solver.reads.isdisjoint(signature.unknowns))
+
+
+def _sources(problem: DiscreteProblem, solver: Solver, states: Fields, given: Fields) -> list[str]:
+    """The inputs that only add a term in proportion to themselves, as a power does.
+
+    A time step is linear in those, and not in their logarithms.
+    """
+    signature, found = problem.signature, []
+    states, given = (batches.select(f, slice(-FIRST_SOLVES, None)) for f in (states, given))
+    for name in given.keys() - {*solver.reads, *signature.stepping.states}:
+        low, middle, high = (
+            signature.stack(problem.residual(states, given | {name: factor * given[name]}))
+            for factor in (0.5, 0.75, 1)
+        )
+        if (low + high - 2 * middle).abs().sum() < 1e-6 * (high - low).abs().sum():
+            found.append(name)
+    return found
 
 
 def _first_solves(

@@ -19,6 +19,7 @@ from fxpils.solvers.pod import Pod, orthonormal
 from fxpils.solvers.snapshots import Snapshots
 
 HELD_OUT = 0.25  # Of the roll-outs, or of a random field's samples.
+QUIET = 0.1  # Of the median roll-out's size. Any modes would seem to hold a smaller one.
 
 
 @dataclass(eq=False)
@@ -49,8 +50,15 @@ class Spans:
 
     @cached_property
     def _last(self) -> np.ndarray:
-        owners = self.snapshots.owners
-        return owners > (1 - HELD_OUT) * owners.max()
+        """Which snapshots to hold out: those of the last roll-outs that are not quiet."""
+        owners, states = self.snapshots.owners, self.snapshots.states
+        squares = sum(
+            self.scalings[name].shrink(x - self.origins[name]).square().mean(dim=1).numpy()
+            for name, x in states.items()
+        )
+        sizes = np.sqrt(np.bincount(owners, squares) / np.bincount(owners).clip(min=1))
+        moving = np.flatnonzero(sizes >= QUIET * np.median(sizes))
+        return np.isin(owners, moving[-max(1, int(HELD_OUT * len(sizes))) :])
 
     @cached_property
     def _parts(self) -> list[tuple[Part, Pod, np.ndarray]]:
@@ -79,6 +87,10 @@ class Spans:
             values, held_out = self.snapshots.inputs[name], self._last
             if name not in signature.stepping.states:
                 values = self._draws[name]
+                if (
+                    timing := self.survey.discrete.histories.get(name)
+                ) and timing.start is not None:
+                    values = torch.cat([torch.from_numpy(timing.start)[None], values])
                 held_out = np.arange(len(values)) > (1 - HELD_OUT) * len(values)
             values = self.scalings[name].standardize(values).numpy() - self._origin(name)
             norm, free = self._input_norm(name), np.zeros(layout.size, bool)
