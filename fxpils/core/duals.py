@@ -22,5 +22,7 @@ def mean_square(view: Layout, read: np.ndarray | None = None) -> sp.csr_array:
     total = sum(part.spread(part.mass / part.mass.sum(), view.size) for part in view.parts)
     if read is None or read.all():
         return sp.csr_array(total)
-    weights = total.diagonal() * read
-    return sp.diags_array(weights / (weights.sum() or 1), format="csr")
+    # Not lumped, or a projection would lose the mean of a field of a higher degree.
+    kept = sp.diags_array(1.0 * read)
+    total = sp.csr_array(kept @ total @ kept)
+    return total / (total.sum() or 1)

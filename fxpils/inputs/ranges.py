@@ -20,6 +20,8 @@ NUMBERS_AT_ONCE = 2**19
 _SIZES = ""  # A key that names no input.
 GROWTH = 2.0  # How far a proportional roll-out may outgrow what it was within the horizon.
 
+type Step = int | np.ndarray  # One for all samples, or a column with one for each.
+
 
 class RangeWarning(UserWarning):
     """An input is unlike those of training, so the prediction is unreliable."""
@@ -131,7 +133,7 @@ class Drift:
             for summary, limits in self._states
         }
 
-    def complaint(self, inputs: Fields, sizes: Tensor | None, step: int) -> str | None:
+    def complaint(self, inputs: Fields, sizes: Tensor | None, step: Step) -> str | None:
         if not self._states:
             return None
         with torch.no_grad(), np.errstate(all="ignore"):
@@ -156,7 +158,7 @@ class Drift:
         ends = {s.part.name: s.ends(inputs[s.name].numpy(force=True)) for s, _ in self._states}
         return {name: np.hstack([-low, high]) for name, (low, high) in ends.items()}
 
-    def _gain(self, inputs: Fields, sizes: Tensor, step: int) -> dict[str, np.ndarray]:
+    def _gain(self, inputs: Fields, sizes: Tensor, step: Step) -> dict[str, np.ndarray]:
         """The size of the loads, over the most that it has been with the initial state.
 
         A load that is switched on starts the roll-out anew.

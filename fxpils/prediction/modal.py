@@ -1,7 +1,7 @@
 """Roll-outs that stay on a stepper's modes, and come to the mesh only for what is kept."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch
@@ -34,10 +34,12 @@ class Trace:
     Attributes:
         given: Each input that is no earlier unknown, in physical units.
         coefficients: Those of each input and unknown.
+        starts: The other inputs of the first step, ``(batch, dofs)``, with what their modes miss.
     """
 
     given: Fields
     coefficients: Fields
+    starts: Fields = field(default_factory=dict)
 
     @classmethod
     def of(cls, predictor: Predictor, schedule: Schedule, steps: int) -> Trace:
@@ -52,7 +54,7 @@ class Trace:
             }
             coefficients = network.run(starts, series, steps)
         held = {n: x.expand(steps, -1, -1) for n, x in first.items() if n not in roots(signature)}
-        return cls(held | driven, coefficients)
+        return cls(held | driven, coefficients, {n: first[n] for n in roots(signature)})
 
 
 def _driven(signature: Signature, schedule: Schedule, steps: int) -> Fields:
@@ -69,7 +71,30 @@ def _driven(signature: Signature, schedule: Schedule, steps: int) -> Fields:
 
 def encoded(predictor: Predictor, name: str, values: Tensor) -> Tensor:
     basis = _network(predictor, values).basis(name)
-    return basis.encode(predictor.scalings[name].standardize(values).to(basis.origin))
+    return _departure(predictor, name, values, basis.origin) @ basis.duals.T
+
+
+def _departure(predictor: Predictor, name: str, values: Tensor, origin: Tensor) -> Tensor:
+    """An input less its origin. A load's is zero, and an offset would round a small one away."""
+    scaling = predictor.scalings[name]
+    if predictor.proportion and name in predictor.proportion.loads:
+        return scaling.shrink(values).to(origin)
+    return scaling.standardize(values).to(origin) - origin
+
+
+def as_read(predictor: Predictor, name: str, coefficients: Tensor) -> Tensor:
+    """A state's coefficients, without those of the part that the problem does not read."""
+    basis = _network(predictor, coefficients).basis(name)
+    return coefficients @ (basis.shapes @ basis.duals.T)
+
+
+def missed(predictor: Predictor, trace: Trace, name: str) -> Tensor:
+    """How much the modes miss of a given input, ``(steps, batch)``."""
+    values, read = trace.given[name], predictor.signature.view.support[name]
+    basis = _network(predictor, values).basis(name)
+    left = _departure(predictor, name, values.flatten(0, 1), basis.origin)
+    left = left.unflatten(0, values.shape[:2]) - trace.coefficients[name] @ basis.shapes
+    return left[..., read].abs().sum(dim=2)
 
 
 class Decoder:
@@ -90,6 +115,8 @@ class Decoder:
             basis, scaling = network.basis(name), predictor.scalings[name]
             origin, shapes = (basis.on_kept(x).to(like) for x in (basis.origin, basis.shapes))
             origin, shapes = scaling.restore(origin[None]), scaling.stretch(shapes)
+            if predictor.proportion:  # It is zero but for rounding, which would swamp small loads.
+                origin = torch.zeros_like(origin)
             if (constraint := signature.constraints.get(name)) and name not in self._varying:
                 origin, shapes = constraint.impose(origin, {}), constraint.admissible(shapes)
                 if constraint.gauge:
@@ -104,9 +131,13 @@ class Decoder:
     def fields(self, trace: Trace, steps: Tensor, rows: Tensor) -> Fields:
         """Those of some pairs of a step and a roll-out."""
         given = {n: x[steps, rows] for n, x in trace.given.items() if n in self._names}
-        return self._predictor.picked(given) | {
-            name: self.field(name, trace.coefficients[name][steps, rows]) for name in self._maps
-        }
+        fields = {n: self.field(n, trace.coefficients[n][steps, rows]) for n in self._maps}
+        # An output may read a part of a state that the form does not, and that no mode holds.
+        first = (steps == 0).nonzero()[:, 0]
+        starts = {n: x[rows[first]] for n, x in trace.starts.items() if n in fields}
+        for name, values in self._predictor.picked(starts).items():
+            fields[name][first] = values
+        return self._predictor.picked(given) | fields
 
     def results(self, trace: Trace, names: list[str], kept: Tensor) -> Fields:
         """Unknowns and outputs at those steps, ``(batch, steps, dofs)``."""

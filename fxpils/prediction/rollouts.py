@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fxpils import memory
 from fxpils.core.maps import is_transformed
@@ -12,7 +13,8 @@ from fxpils.core.spaces import Fields
 from fxpils.core.stepping import Schedule
 from fxpils.errors import InputError
 from fxpils.inputs.ranges import Drift
-from fxpils.prediction.modal import Decoder, Trace, needed_for, stays_on_modes
+from fxpils.inputs.reduction import roots
+from fxpils.prediction.modal import Decoder, Trace, missed, needed_for, stays_on_modes
 from fxpils.prediction.predictor import Predictor
 
 SMALL_BYTES = 2**27  # Asking for the free memory would cost more than such a roll-out risks.
@@ -62,33 +64,54 @@ class RollOut:
 
     @torch.no_grad()
     def _is_ordinary(self, trace: Trace) -> bool:
-        """Whether the first step passes the checks, and so do those with the largest states.
+        """Whether the steps that are most likely to fail the checks pass them.
 
         If not, it takes the steps one by one to say where they go wrong.
         """
         whole, first = self._whole, self._schedule.first
         check, signature = whole.range, whole.signature
-        sizes = check.sizes(first)
-        drift = Drift(check, first)
-        if whole.complaint(first, sizes) or drift.complaint(first, sizes, 0):
+        if not all(x.isfinite().all() for x in trace.coefficients.values()):
             return False
         changing = [*self._schedule.series, *signature.stepping.clocks]
         series = {n: trace.given[n].flatten(0, 1) for n in changing if n not in check.loads}
         if series and check.complaint(series, None):
             return False
+        sizes, drift = check.sizes(first), Drift(check, first)
+        if whole.complaint(first, sizes) or drift.complaint(first, sizes, 0):
+            return False
         decoder = Decoder(whole, self._like, signature.inputs)
         rows = torch.arange(len(self._like), device=self._like.device)
-        norms = torch.stack([x.norm(dim=2) for x in trace.coefficients.values()]).norm(dim=0)
-        if not norms.isfinite().all():
-            return False
-        horizon = min(check.horizon, self._steps - 1)
-        for last in sorted({horizon, self._steps - 1}):
-            largest = norms[: last + 1].argmax(dim=0)
-            inputs = decoder.fields(trace, largest, rows)
-            sizes = check.sizes(inputs)
-            if whole.complaint(inputs, sizes) or drift.complaint(inputs, sizes, last):
+        for steps in self._suspects(trace):
+            inputs = decoder.fields(trace, steps, rows)
+            sizes, when = check.sizes(inputs), steps.numpy(force=True)[:, None]
+            if whole.complaint(inputs, sizes) or drift.complaint(inputs, sizes, when):
                 return False
-        return True
+        if signature.motion and {*changing, *signature.feedback} & {*signature.motion.supports}:
+            each = (decoder.fields(trace, 0 * rows + step, rows) for step in range(1, self._steps))
+            if any(map(whole.folds.complaint, each)):
+                return False
+        return not whole.folds.complaint(first)
+
+    def _suspects(self, trace: Trace) -> Tensor:
+        """Each roll-out's steps with the largest states and the most unusual fields, in order.
+
+        Past the horizon the checks are closer, and compare with the largest loads before.
+        """
+        whole, series, found = self._whole, self._schedule.series, list[Tensor]()
+        signature, end = whole.signature, whole.range.horizon + 1
+
+        def sizes(names: Iterable[str]) -> Tensor:
+            return torch.cat([trace.coefficients[n] for n in names], dim=2).double().norm(dim=2)
+
+        measures = [sizes(names)] if (names := roots(signature)) else []
+        if is_longer := self._steps > end:
+            found.append(self._like.new_full([len(self._like)], self._steps - 1, dtype=torch.long))
+            measures += [sizes([name]) for name in series if name in whole.range.loads]
+        found += [x[:end].argmax(dim=0) for x in measures]
+        found += [x[end:].argmax(dim=0) + end for x in measures if is_longer]
+        fields = (name for name in series if signature.view.inputs[name].parts[0].nodes)
+        found += [missed(whole, trace, name).argmax(dim=0) for name in fields]
+        return torch.stack(found).sort(dim=0).values if found else torch.empty(0)
 
     def _step_by_step(self, object_to: Callable[[str], None]) -> Fields:
         """Each kind of objection is made once."""

@@ -59,6 +59,9 @@ def find_reduction(survey: Survey) -> Reduction | None:
     whitening = np.zeros((len(step), len(step)))
     for group in filter(np.any, (is_carried, ~is_carried)):
         whitening[np.ix_(group, group)] = np.linalg.inv(_spread(z[:, group], floor=1e-6))
+    # A roll-out on modes hands on what the form does not read, such as the last pressure.
+    inputs = (reduced.spans[name] for name in signature.inputs)
+    whitening = block_diag(*(span.shapes @ span.duals.T for span in inputs)) @ whitening
     return Reduction(
         reduced.spans,
         carried,

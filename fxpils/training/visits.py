@@ -13,7 +13,7 @@ from fxpils.core.stepping import Listed, Schedule
 from fxpils.inputs.reduction import roots
 from fxpils.inputs.survey import Survey
 from fxpils.operator import Operator
-from fxpils.prediction.modal import Decoder, Trace, encoded, stays_on_modes
+from fxpils.prediction.modal import Decoder, Trace, as_read, encoded, stays_on_modes
 from fxpils.ranks import Ranks
 from fxpils.training.samples import FURTHEST_STATE, GROWTH, Samples
 from fxpils.training.settings import Settings
@@ -124,7 +124,7 @@ class Visits(Samples):
         for name in self._problem.signature.stepping.states:
             known = self._starts[name].to(self._dtype)
             if (series := self._trace.given.get(name)) is None:
-                series = self._trace.coefficients[name]
+                series = as_read(self._predictor, name, self._trace.coefficients[name])
                 known = encoded(self._predictor, name, known)
             middle = known.mean(dim=0)
             reach = torch.cat([known, series[0]]).sub(middle).norm(dim=1).max()
