@@ -166,24 +166,32 @@ class Stepper(Network):
         is_carried = np.concatenate([np.full(modes[name], name in carried) for name in inputs])
         self.dynamics = Dynamics(is_carried, is_linear, sum(self._counts), width, depth, rank)
         if reduction and isinstance(problem, BaseProblem):
-            self._fit(reduction)
-            missed = np.linalg.norm(reduction.remainder, 2) * problem.discrete.horizon
-            self.steps = STEPS_IF_EXACT if missed < EXACT else STEPS
+            self._fit(reduction, problem.discrete.horizon)
 
-    def _fit(self, reduction: Reduction) -> None:
+    def _fit(self, reduction: Reduction, horizon: int) -> None:
+        missed = np.linalg.norm(reduction.remainder, 2) * horizon
+        self.steps = STEPS_IF_EXACT if missed < EXACT else STEPS
         pairs: list[tuple[nn.Module, Any]] = [(self.dynamics, reduction)]
         for module, source in pairs + [(self.basis(n), s) for n, s in reduction.spans.items()]:
             for name, buffer in module.named_buffers():
                 buffer.copy_(torch.from_numpy(getattr(source, name)))
 
     def follow(self, survey: Survey) -> bool:
-        """Its loss is on the problem's own modes, so it needs the very same."""
-        reduction = survey.responses.reduction
-        return reduction is not None and all(
+        """Its loss is on the problem's own modes, so it needs the very same.
+
+        It takes on that problem's linearised scheme, which holds in that problem's scales.
+        """
+        reduction, settings = survey.responses.reduction, self.settings
+        if reduction is None or reduction.is_linear != settings["is_linear"]:
+            return False
+        is_same = reduction.carried == settings["carried"] and all(
             span.shapes.shape == (own := self.basis(name).shapes.numpy(force=True)).shape
             and np.abs(span.shapes - own).max(initial=0) <= 1e-3 * np.abs(own).max(initial=0)
             for name, span in reduction.spans.items()
         )
+        if is_same:
+            self._fit(reduction, survey.discrete.horizon)
+        return is_same
 
     def weights_on(self, old: Signature, new: Signature) -> dict[str, Tensor]:
         """The modes are interpolated."""

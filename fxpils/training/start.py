@@ -42,6 +42,10 @@ def operator_to_train(
                 stacklevel=2,
             )
             return operator_to_train(problem, _successor(operator.model, problem), loss, earlier)
+        if isinstance(operator.model, Stepper):
+            proportion = find_proportion(problem.survey())
+            operator.restore({"scales": problem.scales, "proportion": proportion})
+            return operator
         scales = {n: _with_range(s, problem.scales[n]) for n, s in operator.scales.items()}
         operator.restore({"scales": scales, "proportion": _kept(model.proportion, problem)})
         return operator
