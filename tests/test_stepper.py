@@ -1,5 +1,6 @@
 """The default network of a time step, which takes a roll-out's steps on modes."""
 
+import basix.ufl
 import numpy as np
 import pytest
 import tiny
@@ -10,6 +11,7 @@ from mpi4py import MPI
 from stored_cases import stop
 
 import fxpils as fx
+from fxpils.core.folds import Folds
 from fxpils.losses.projected import ProjectedLoss
 from fxpils.prediction.predictor import Predictor
 
@@ -61,6 +63,29 @@ def shaken():
         feedback={"u1": "u", "u2": "u1", "t": t + 0.05},
         horizon=20,
     )
+
+
+def heated(source, level=0.0):
+    """Conduction from a wall at ``level``. ``source`` gives a load and its inputs, from a space."""
+    V, u, old, v = space(6)
+    (load, inputs), old.x.array[:] = source(V, ufl.SpatialCoordinate(V.mesh)), level
+    F = (((u - old) / 0.05 - load) * v + ufl.dot(ufl.grad(u), ufl.grad(v))) * ufl.dx
+    bc = fem.dirichletbc(level, fem.locate_dofs_geometrical(V, lambda x: x[0] < 1e-9), V)
+    inputs = {"old": old} | inputs
+    return fx.Problem(F, u, [bc], inputs, feedback={"old": "u"}, horizon=10)
+
+
+def powered(factor=1):
+    def source(V, x):
+        power = fem.Constant(V.mesh, 1.0)
+        return factor * power * x[0], {"power": fx.LogUniform(power, 1e-4, 1e3)}
+
+    return source
+
+
+def error_of(operator, problem, inputs, level=0.0):
+    exact = stacked(problem.trajectory(inputs, 10))
+    return (operator.rollout(inputs, 10)["u"] - exact).norm() / (exact - level).norm()
 
 
 @pytest.fixture(scope="module")
@@ -206,3 +231,91 @@ def test_a_saved_problem_resumes_to_the_same_weights(tmp_path):
     resumed = fx.train(saved, network(), out=tmp_path / "run", resume=True, **options)
     whole = fx.train(saved, network(), **options)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_state_that_the_form_reads_in_part_is_rolled_out_like_any(monkeypatch):
+    """Cahn-Hilliard, whose form does not read the last potential, although an output does."""
+    grid = mesh.create_unit_square(MPI.COMM_SELF, 3, 3)
+    W = fem.functionspace(
+        grid, basix.ufl.mixed_element([basix.ufl.element("P", "triangle", 2)] * 2)
+    )
+    w, old = fem.Function(W, name="u"), fem.Function(W)
+    (c, mu), (c1, mu1), (q, v) = ufl.split(w), ufl.split(old), ufl.TestFunctions(W)
+    F = (c - c1) * q + 2e-3 * ufl.dot(ufl.grad(mu), ufl.grad(q)) + (mu - c**3 + c) * v
+    F -= 0.02 * ufl.dot(ufl.grad(c), ufl.grad(v))
+    options = {"outputs": {"mass": c * ufl.dx, "change": (mu - mu1) ** 2 * ufl.dx}, "horizon": 6}
+    inputs = {"old": fx.SineSeries(old, modes=1, amplitude=0.5)}
+    problem = fx.Problem(F * ufl.dx, w, [], inputs, feedback={"old": "u"}, **options)
+    operator, inputs = fx.train(problem, steps=30, **QUICK), problem.sample(3, seed=1)
+    inputs["old"] += 1e-3 * torch.arange(inputs["old"].shape[1]).cos()  # Beside the modes.
+    with monkeypatch.context() as patch:
+        patch.delattr(Predictor, "in_chunks")
+        fast = operator.rollout(inputs, 6)
+    monkeypatch.setattr("fxpils.prediction.rollouts.stays_on_modes", lambda _: False)
+    for name, values in operator.rollout(inputs, 6).items():
+        assert (fast[name] - values).abs().max() < 1e-4 * values.abs().max()
+    mass = problem.evaluate({"u": inputs["old"]}, inputs)["mass"]
+    assert (fast["mass"][..., 0] - mass).abs().max() < 2e-6
+
+
+@pytest.mark.parametrize("level", [0.0, 293.0])
+def test_a_load_that_spans_decades_is_right_at_both_ends(level):
+    problem = heated(powered(), level)
+    operator = fx.train(problem, steps=1, **QUICK)
+    for power in [0.1, 1e3] if level else [torch.tensor([[1e-4]]), 1e-12, 1e3]:
+        assert error_of(operator, problem, {"power": power}, level) < 1e-3
+
+
+def test_training_further_follows_a_problem_of_another_size():
+    operator, stronger = fx.train(heated(powered()), steps=1, **QUICK), heated(powered(2))
+    assert error_of(fx.train(stronger, operator, steps=1, **QUICK), stronger, {"power": 1.0}) < 1e-3
+
+
+def test_a_roll_out_without_a_load_does_not_vouch_for_the_modes():
+    def spot(V, x):
+        a, b, sharpness, power = numbers = [fem.Constant(V.mesh, 0.5) for _ in range(4)]
+        ranges = {"a": (0.1, 0.9), "b": (0.1, 0.9), "sharpness": (50, 60), "power": (0, 1)}
+        inputs = {n: fx.Uniform(c, *ranges[n]) for n, c in zip(ranges, numbers, strict=True)}
+        return power * ufl.exp(-sharpness * ((x[0] - a) ** 2 + (x[1] - b) ** 2)), inputs
+
+    assert heated(spot).survey().responses.reduction.swept
+
+
+def test_a_history_of_a_field_holds_its_start_and_is_refused_at_an_unlike_step():
+    def source(V, x):
+        f, start = fem.Function(V), fem.Function(V)
+        start.interpolate(lambda x: 0.1 * x[1] ** 4)
+        return f, {"f": fx.History(fx.SineSeries(f, modes=2), ["pulses"], start.x.array)}
+
+    problem = heated(source)
+    operator = fx.train(problem, steps=1, **QUICK)
+    _, per_step = problem.sample_roll_outs(4, seed=0)
+    exact = stacked(problem.trajectory({}, 10, per_step))
+    assert (operator.rollout({}, 10, per_step)["u"] - exact).norm() < 1e-3 * exact.norm()
+    x = problem.inputs["f"].function_space.tabulate_dof_coordinates()
+    per_step["f"][1, 2] = torch.from_numpy(np.sin(3 * np.pi * x[:, 0]) * x[:, 1] * (1 - x[:, 1]))
+    with pytest.raises(fx.RangeError, match="'f' of sample 2 at step 2"):
+        operator.rollout({}, 10, per_step)
+
+
+def test_a_state_that_drifts_away_is_stopped_although_the_start_was_larger():
+    _, u, old, v = space(2)
+    inputs = {"old": fx.Uniform(old, 1, 2)}
+    problem = fx.Problem((u - old + 0.05) * v * ufl.dx, u, [], inputs, feedback={"old": "u"})
+    with pytest.raises(fx.RangeError, match="has moved beyond"):
+        fx.train(problem, steps=1, **QUICK).rollout({"old": 2.0}, 60)
+
+
+def test_a_mesh_that_folds_at_any_step_is_refused(monkeypatch):
+    V, u, old, v = space(3)
+    F = ((u - old - 0.1) * v + ufl.dot(ufl.grad(u), ufl.grad(v))) * ufl.dx
+    shift = fem.Function(V)
+    inputs = {"old": old, "shift": fx.History(fx.SineSeries(shift, modes=1, amplitude=0.03))}
+    options = {"feedback": {"old": "u"}, "displacement": ufl.as_vector([shift, 0])}
+    problem = fx.Problem(F, u, [], inputs, horizon=4, **options)
+    operator, field = fx.train(problem, steps=1, **QUICK), problem.sample(1, seed=0)["shift"]
+    # Only rare fields within the limits fold cells, so here every shift counts as a fold.
+    monkeypatch.setattr(Folds, "folded", lambda _, displacement: displacement.any(dim=1))
+    for step in 0, 2:
+        with pytest.raises(fx.RangeError, match=f"at step {step + 1} fold"):
+            operator.rollout({}, 4, {"shift": [field * (n == step) for n in range(4)]})
