@@ -26,7 +26,7 @@ from fxpils.files import operators
 from fxpils.inputs.folding import FoldCheck
 from fxpils.inputs.limits import Limits, limits_from_scales, moved_limits, survey_limits
 from fxpils.inputs.proportion import Proportion
-from fxpils.inputs.ranges import RangeWarning
+from fxpils.inputs.ranges import warn_of_range
 from fxpils.inputs.scales import Scale
 from fxpils.networks.network import Fielded, Network, signature_of
 from fxpils.prediction.predictor import Predictor
@@ -134,16 +134,16 @@ class Operator(nn.Module):
         fields = predictor.picked(whole := self._as_inputs(inputs))
         sizes = predictor.range.sizes(fields)
         if complaint := predictor.complaint(fields, sizes) or predictor.folds.complaint(whole):
-            self._object(complaint, extrapolate, stacklevel=4)
+            self._object(complaint, extrapolate)
         results = predictor.in_chunks(fields, names, True, sizes, self.training)
         if complaint := predictor.not_finite(results):
-            self._object(complaint, extrapolate, stacklevel=4)
+            self._object(complaint, extrapolate)
         return batches.to_complex({name: results[name] for name in names}, self.signature.results)
 
-    def _object(self, complaint: str, extrapolate: bool, stacklevel: int) -> None:
+    def _object(self, complaint: str, extrapolate: bool) -> None:
         if not (extrapolate or self._is_lenient):
             raise RangeError(f"{complaint} To predict anyway, pass extrapolate=True.")
-        warnings.warn(complaint, RangeWarning, stacklevel=stacklevel + 1)
+        warn_of_range(complaint)
 
     def lenient(self) -> Operator:
         """A view of the operator that always extrapolates, so that a run's report cannot fail."""
@@ -199,7 +199,7 @@ class Operator(nn.Module):
         if not signature.stepping:
             raise InputError("This operator is no time step. Build its problem with feedback=.")
         given = as_schedule(inputs, steps, per_step, signature, self._needs_float64)
-        object_to = partial(self._object, extrapolate=extrapolate, stacklevel=7)
+        object_to = partial(self._object, extrapolate=extrapolate)
         results = RollOut(self.predictor, given, steps, names, keep, self.training)(object_to)
         return batches.to_complex(results, signature.results)
 
@@ -222,7 +222,6 @@ class Operator(nn.Module):
                 f"The operator was trained on another problem: here {found}. Train it further on "
                 "this one with fx.train(problem, model=operator).",
                 extrapolate,
-                stacklevel=2,
             )
         return moved
 

@@ -60,11 +60,11 @@ def test_a_spline_gives_the_drag_of_the_moved_mesh_and_of_the_cylinder():
 
 
 def test_the_lightest_bracket_is_confirmed_by_a_solve(tmp_path, monkeypatch):
-    bracket = judge("bracket_design", 0.35, 0.35, steps=200)
+    bracket = judge("bracket_design", 0.5, 0.5, steps=200)
     bracket.operator.save(tmp_path)
     monkeypatch.syspath_prepend(SCRIPTS)
     script, force = importlib.import_module("optimise"), (0, 300, -1500)
-    report = script.optimise(tmp_path, limit=1.8e8, force=force, refinement=0.35)
+    report = script.optimise(tmp_path, limit=1.8e8, force=force, refinement=0.5)
     assert report["Peak stress, predicted (MPa)"] == pytest.approx(180, rel=1e-3)
     assert report["Peak stress, solved (MPa)"] == pytest.approx(180, rel=0.2)
 
@@ -74,7 +74,7 @@ def test_the_lightest_bracket_is_confirmed_by_a_solve(tmp_path, monkeypatch):
     assert report["Mass, predicted (g)"] < 1e3 * allowed.min()
 
     found = {n: report[f"{n.capitalize()} (mm)"] / 1e3 for n in ("thickness", "fillet", "hole")}
-    plain = remeshed.bracket_design(bracket.problem, single(**found, force=force), 0.35)
+    plain = remeshed.bracket_design(bracket.problem, single(**found, force=force), 0.5)
     assert report["Peak stress, solved (MPa)"] == pytest.approx(plain["stress"] / 1e6, rel=0.03)
     with pytest.raises(SystemExit, match="Raise the limit"):
         script.lightest(bracket.operator, force, 1e7)

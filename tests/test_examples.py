@@ -26,7 +26,7 @@ EXAMPLES = {
     "convection": ("--cells 12 --peclet 20", "LU factorisation at the nearest", 0.4),
     "helmholtz": ("--cells 8 --wavelengths 1.5", "LU", 0.3),
     "plate": ("--refinement 0.25", "energy's gradient", 0.3),
-    "bracket_design": ("--refinement 0.35 --steps 300", "energy's gradient", 0.3),
+    "bracket_design": ("--refinement 0.5 --steps 300", "energy's gradient", 0.3),
     "obstacle_design": ("--refinement 0.5", "LU", 0.9),
     "poisson": ("--nodes 17 --modes 3", "GAMG", 0.05),
     "allen_cahn": ("--nodes 17 --steps 300", "GAMG", 0.3),

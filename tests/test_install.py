@@ -34,7 +34,7 @@ def test_the_wheel_ships_every_module_the_geometry_and_the_command(tmp_path):
 def test_pip_and_conda_agree_on_the_oldest_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     conda = (ROOT / "environment.yml").read_text().replace("pytorch", "torch").replace("-base", "")
-    assert {r for r in project["dependencies"] if r not in conda.split()} == {"h5py>=3.11"}
+    assert set(project["dependencies"]) <= set(conda.split())
 
 
 @pytest.mark.filterwarnings("ignore:.*(barely beats|failed)")

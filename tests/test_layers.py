@@ -31,7 +31,8 @@ LAYERS = {
     "operator": "core inputs base networks files prediction",
     "saved": "ranks core inputs solvers base losses files operator",
     "problem": "core inputs solvers forms base operator saved dolfinx ufl",
-    "training": "ranks core inputs base losses networks files operator saved psutil rich filelock",
+    "training": "ranks core inputs base losses networks files prediction operator saved "
+    "psutil rich filelock",
     "baselines": "core inputs base losses networks operator",
     "problems": "__init__ baselines dolfinx ufl mpi4py",
     "cli": "ranks core meshes networks files operator saved training baselines problems h5py tyro",

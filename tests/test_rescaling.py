@@ -137,7 +137,7 @@ def observed(make, units):
 
 
 def trained(problem):
-    return fx.train(problem, steps=40, test_samples=8, quiet=True).metrics["test_error"]
+    return fx.train(problem, "lattice", steps=40, test_samples=8, quiet=True).metrics["test_error"]
 
 
 @cache
@@ -176,6 +176,12 @@ def test_solves_gauges_sensors_and_estimates_follow(make, units):
 @example(EXTREMES[1])
 def test_reported_errors_follow(make, units):
     assert trained(make(units)) == pytest.approx(plain(make)[1], rel=0.05)
+
+
+@pytest.mark.parametrize("units", EXTREMES)
+def test_a_linear_step_on_modes_is_exact_in_any_units(units):
+    metrics = fx.train(stepping(units), "stepper", steps=40, test_samples=8, quiet=True).metrics
+    assert max(metrics["test_error"].values()) < 1e-5
 
 
 @pytest.mark.parametrize("make", [reacting, separate, enclosed, stepping])

@@ -98,7 +98,8 @@ def problem(content: Entry) -> dict[str, Any]:
     kept = {key: old[key] for key in ("held_fixed", "metric", "tests", "test_samples")}
     responses = Entry(
         "states taken",
-        {"inputs": {}, "states": {}, "solves": 4, "modes": {}, "has_few_numbers": False},
+        {"inputs": {}, "states": {}, "solves": 4, "modes": {}}
+        | {"has_few_numbers": False, "reduction": None},
     )
     return map_entries(_record, renamed | kept | old["design"].values) | {"responses": responses}
 

@@ -1,6 +1,8 @@
 """The check for inputs unlike any that an operator was trained on."""
 
+import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,14 @@ type Step = int | np.ndarray  # One for all samples, or a column with one for ea
 
 class RangeWarning(UserWarning):
     """An input is unlike those of training, so the prediction is unreliable."""
+
+
+def warn_of_range(complaint: str) -> None:
+    """At the user's own line, however deep the call."""
+    ours, theirs = Path(__file__).parents[1], Path(torch.__file__).parent
+    warnings.warn(
+        complaint, RangeWarning, skip_file_prefixes=(f"{ours}{os.sep}", f"{theirs}{os.sep}")
+    )
 
 
 class RangeCheck:
@@ -206,9 +216,7 @@ def _warn_of_units(summary: Summary, found: np.ndarray) -> None:
     """Such a field is in range and its prediction is right, as an optimiser's first step needs."""
     largest = found[:, : 2 * len(summary.present)].max()
     if WRONG_UNITS[0] * summary.magnitude < largest < WRONG_UNITS[1] * summary.magnitude:
-        warnings.warn(
+        warn_of_range(
             f"The input '{summary.part.name}' is at most {largest:.3g}, against "
-            f"{summary.magnitude:.3g} in training. Check its units.",
-            RangeWarning,
-            stacklevel=9,
+            f"{summary.magnitude:.3g} in training. Check its units."
         )

@@ -202,7 +202,7 @@ class Decoder(nn.Module):
         bounded = torch.sigmoid(terms, out=_reusing(terms))
         values = torch.addmm(linear, saturating, bounded, beta=1 / 6, alpha=2)
         values = values.view(-1, nodes, batch).transpose(0, 1).contiguous()
-        return (values + (offset - saturating.sum(dim=1))[:, :, None]).flatten(0, 1)
+        return values.flatten(0, 1) + (offset - saturating.sum(dim=1)).reshape(-1, 1)
 
 
 def extension(part: Part, support: np.ndarray, size: int) -> list[sp.csr_array]:

@@ -96,7 +96,7 @@ class Dynamics(nn.Module):
             torch.cat([lift, value, self.step], dim=1),
             self.head.weight.T @ self.remainder,
         )
-        level = torch.zeros_like(value[0]) if self.value.bias is None else self.value.bias
+        level = 0 * value[0] if self.value.bias is None else self.value.bias - self.centre @ value
         biases = [self.lift.bias - self.centre @ lift, level, self.shift]
         sizes, bias = [len(x) for x in biases], torch.cat(biases)
         layers = [self.gate, *self.widen, *self.narrow]

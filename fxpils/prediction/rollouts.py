@@ -38,14 +38,15 @@ class RollOut:
         training: bool,
     ) -> None:
         self._predictors, self._whole, self._schedule = predictors, predictors([]), schedule
-        self._names, self._training, self._kept = names, training, _kept_steps(keep, steps)
-        self._steps = int(self._kept.max()) + 1
+        self._names, self._training, kept = names, training, _kept_steps(keep, steps)
         self._like = like = next(iter(schedule.first.values()))
         dofs = sum(self._whole.signature.results[name].size for name in names)
-        size = 2 * len(self._kept) * len(like) * dofs * like.itemsize
+        size = 2 * len(kept) * len(like) * dofs * like.itemsize
         if like.is_cpu and size > SMALL_BYTES:
             remedy = "Take fewer steps or samples, or ask for less with only= or keep=."
             memory.require(size, f"A roll-out of {steps:,} steps", remedy)
+        self._kept = np.array(kept)
+        self._steps = int(self._kept.max()) + 1
 
     def __call__(self, object_to: Callable[[str], None]) -> Fields:
         given = [*self._schedule.first.values(), *self._schedule.at(0).values()]
@@ -145,14 +146,15 @@ class RollOut:
         return {name: torch.stack(x, dim=1) for name, x in zip(names, columns, strict=True)}
 
 
-def _kept_steps(keep: slice | Sequence[int] | None, steps: int) -> np.ndarray:
+def _kept_steps(keep: slice | Sequence[int] | None, steps: int) -> Sequence[int]:
+    every, keep = range(steps), slice(None) if keep is None else keep
     try:
-        kept = np.arange(steps)[slice(None) if keep is None else keep]
+        kept = every[keep] if isinstance(keep, slice) else [every[index] for index in keep]
     except IndexError, TypeError, ValueError:
-        kept = np.zeros(0, int)
-    if kept.ndim != 1 or not len(kept):
+        kept = []
+    if not kept:
         raise InputError(
             f"keep={keep!r} picks none of the {steps} steps. Give a slice or a list of indices "
             "that count from zero, such as [-1] for the last."
         )
-    return np.ascontiguousarray(kept)
+    return kept

@@ -20,6 +20,7 @@ from fxpils.solvers.spans import Spans
 # Shares of a held-out roll-out, with its derivatives: where modes need no more snapshots, and
 # where they no longer beat a lattice.
 AMPLE, TOO_MUCH = 0.01, 0.05
+FAR = 3.0  # How much more a linearised scheme may miss for passing through a steady state.
 LINEARISED_AT = 12
 FOLLOWED_STEPS = 200  # For how long an error's effect is followed.
 
@@ -51,14 +52,22 @@ def find_reduction(survey: Survey) -> Reduction | None:
     z, c = reduced.encode(spans.snapshots.inputs), reduced.encode(spans.snapshots.states)
     counts = [len(reduced.spans[name].shapes) for name in signature.inputs]
     is_carried = np.repeat([name in carried for name in signature.inputs], counts)
-    step = reduced.linearised(usual) * (is_carried[:, None] if carried else 1)
+    step = reduced.linearised(usual)
+    anchored, free = c - z @ (step * is_carried[:, None]), c - z @ step
+    allowed = FAR**2 * (free.var(axis=0).sum() + 1e-8)
+    # Zero is steady for a mixture that stays near 0.6, but says nothing about it.
+    if not proportion and np.square(anchored).sum(axis=1).mean() > allowed:
+        carried, is_carried = [], np.zeros_like(is_carried)
+    step, centre = step * (is_carried[:, None] if carried else 1), z.mean(axis=0)
     shift = (c - z @ step).mean(axis=0) * (not carried)
     missed, norm = c - z @ step - shift, reduced.consequences(step)
     # The loss of the linearised scheme is about one, unless that is exact.
     unit = np.vecdot(missed @ norm, missed).mean() + 1e-10 * norm.diagonal().mean()
     whitening = np.zeros((len(step), len(step)))
     for group in filter(np.any, (is_carried, ~is_carried)):
-        whitening[np.ix_(group, group)] = np.linalg.inv(_spread(z[:, group], floor=1e-6))
+        whitening[np.ix_(group, group)] = np.linalg.inv(
+            _spread((z - centre * ~is_carried)[:, group], floor=1e-6)
+        )
     # A roll-out on modes hands on what the form does not read, such as the last pressure.
     inputs = (reduced.spans[name] for name in signature.inputs)
     whitening = block_diag(*(span.shapes @ span.duals.T for span in inputs)) @ whitening
@@ -68,7 +77,7 @@ def find_reduction(survey: Survey) -> Reduction | None:
         proportion is not None,
         step,
         shift,
-        z.mean(axis=0),
+        centre,
         whitening,
         _spread(missed),
         reduced.projection,

@@ -49,6 +49,7 @@ class Samples:
         signature, self._scales = problem.signature, scales
         self._carried: Fields = {}
         self._fixed: Fields = {}
+        self._followed: Fields = {}
         self._orders: dict[int, np.ndarray] = {}
         self.drawn: dict[str, set[int]] = {
             name: set() for name, s in problem.samplers.items() if isinstance(s, FunctionSampler)
