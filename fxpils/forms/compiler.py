@@ -200,7 +200,8 @@ class Scope:
                 f"{what} should be an integral without test or trial functions. Write it with the "
                 "unknown Function, such as ufl.inner(u, u) * ufl.dx."
             )
-        self.require_variable(form, what)
+        if form.coefficients():  # A volume may be fixed, so that one form serves every design.
+            self.require_variable(form, what)
         parts = map(with_guarded_roots, self.real.functional(pinned(form)))
         return [discretize(part, self.varying, self.entity_maps) for part in parts]
 

@@ -201,8 +201,9 @@ class Decoder(nn.Module):
         linear, saturating = self.linear.weight @ terms, self.saturating.weight
         bounded = torch.sigmoid(terms, out=_reusing(terms))
         values = torch.addmm(linear, saturating, bounded, beta=1 / 6, alpha=2)
-        values = values.view(-1, nodes, batch).transpose(0, 1).contiguous()
-        return values.flatten(0, 1) + (offset - saturating.sum(dim=1)).reshape(-1, 1)
+        # With a transposed copy in place of this, torch.export would fix the batch size.
+        values = torch.cat(values.view(-1, nodes, batch).unbind(), dim=1)
+        return values.view(-1, batch) + (offset - saturating.sum(dim=1)).reshape(-1, 1)
 
 
 def extension(part: Part, support: np.ndarray, size: int) -> list[sp.csr_array]:
