@@ -150,6 +150,10 @@ class Shedding(Case):
         numbers = torch.tensor(self.reynolds, dtype=torch.float64)[:, None]
         return replace(given, inputs=given.inputs | {"Re": numbers})
 
+    def reference(self, given: RollOuts, cache: Path | None) -> Fields:
+        self.loop.newton |= {"snes_linesearch_type": "none", "snes_lag_jacobian": 4}
+        return super().reference(given, cache)
+
     def errors(self, ours: Fields, exact: Fields, given: RollOuts) -> dict[str, Tensor]:
         found, true = (
             np.array([developed_wake(*run.T) for run in np.dstack([x["drag"], x["lift"]])])

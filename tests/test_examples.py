@@ -52,6 +52,26 @@ def test_an_example_learns(name, tmp_path, monkeypatch):
     assert (tmp_path / "prediction.png").stat().st_size > 10_000
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("heat_sink", "--refinement 0.3 --horizon 20"),
+        ("burgers", "--cells 16 --horizon 20 --steps 400"),
+        ("wave", "--cells 4 --horizon 20 --steps 400"),
+        ("plasticity", "--refinement 0.25 --horizon 8"),
+        ("shedding", "--refinement 0.3 --horizon 20"),
+    ],
+)
+def test_a_time_dependent_example_follows_its_change(name, flags, tmp_path, monkeypatch):
+    flags = f"--steps 100 --test-samples 4 --quiet {flags}".split()
+    monkeypatch.setattr(sys, "argv", [name, *flags, "--out", str(tmp_path)])
+    runpy.run_path(str(SCRIPTS / f"{name}.py"), run_name="__main__")
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["network"].startswith("Stepper")
+    assert max(metrics["over_change"][u]["error"] for u in metrics["test_error"]) < 0.05
+    assert (tmp_path / "rollout.png").stat().st_size > 10_000
+
+
 def test_darcy_has_a_contrast_of_thirty():
     k = runpy.run_path(str(SCRIPTS / "darcy.py"))["darcy"](size=0.05).sample(256, seed=0)["k"]
     assert np.median(np.exp(np.ptp(k.numpy(), axis=1))) > 30

@@ -54,6 +54,8 @@ def select(
             f"The loss '{loss}' needs the equation's strong form, which only the built-in problems "
             "have. Pass one as equation=, or use the preconditioned loss."
         )
+    if model is None and loss not in LOSSES and DEFAULT not in (networks or {}):
+        return None, loss  # fx.train chooses.
     model = LOSSES.get(loss, DEFAULT) if model is None else model
     if isinstance(model, str):
         keywords = dict((networks or {}).get(model, {}))

@@ -32,7 +32,7 @@ class Flags(Settings):
     preset: str | None = None
     """Defaults for the other flags: paper, for a built-in problem. It takes days on a CPU."""
     model: str | None = None
-    """A built-in network's name (lattice unless the loss has its own), or a run to go on from."""
+    """A built-in network's name, in place of the one that suits, or a run to go on from."""
 
 
 def main(
