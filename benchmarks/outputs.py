@@ -70,7 +70,7 @@ def rows(
         with warnings.catch_warnings(action="ignore", category=fx.TrainingWarning):
             operator = fx.train(small, steps=5, test_samples=0, quiet=True)
         for problem in small, flow(shape, refinement * growth**0.5):
-            for row in compare(problem, operator.on(problem), batch, repeats):
+            for row in compare(problem, operator.moved(problem), batch, repeats):
                 yield {"Shape": shape} | row
 
 

@@ -163,16 +163,19 @@ class Shedding(Case):
 
 
 class Plasticity(Case):
-    names = ("force",)
+    """DOLFINx's reaction is the reference for both outputs, which a solution makes equal."""
+
+    names = ("force", "reaction")
 
     def reference(self, given: RollOuts, cache: Path | None) -> Fields:
         self.loop.predictor = {"p": 1e3}  # So hardened, the bar is elastic.
         self.loop.newton["snes_linesearch_type"] = "bisection"  # On the energy, which is convex.
-        return super().reference(given, cache)
+        self.loop.reactions["force"] = self.loop.reactions["reaction"]
+        return dict.fromkeys(self.names, self.loop(given, ["force"], cache)["force"])
 
     def errors(self, ours: Fields, exact: Fields, given: RollOuts) -> dict[str, Tensor]:
-        missed = (ours["force"] - exact["force"]).abs().amax((1, 2))
-        return {"force, of its largest": missed / exact["force"].abs().amax((1, 2))}
+        missed = {name: (ours[name] - exact[name]).abs().amax((1, 2)) for name in self.names}
+        return {f"{n}, of its largest": x / exact[n].abs().amax((1, 2)) for n, x in missed.items()}
 
 
 CASES: dict[str, type[Case]] = {

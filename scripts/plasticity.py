@@ -44,13 +44,15 @@ def plasticity(refinement: float = 1.0, horizon: int = 60) -> fx.Problem:
     held = fem.locate_dofs_topological(V, 1, domain.facets("held"))
     pulled = fem.locate_dofs_topological(V.sub(0), 1, domain.facets("pulled"))
     grip = fem.dirichletbc(pull, pulled, V.sub(0))
+    length = np.ptp(domain.mesh.geometry.x[:, 0])
     cycles = fx.History(fx.Uniform(pull, -STROKE, STROKE), kinds=("ramps", "smooth"), start=0)
     return fx.Problem(
         F,
         u,
         bcs=[fem.dirichletbc(np.zeros(2), held, V), grip],
         inputs={"pull": cycles, "eps_p": eps_p, "p": p},
-        outputs={"force": fx.reaction(grip)},
+        # The two are equal for a solution, but the mean over the bar evens out a prediction's error.
+        outputs={"force": stress[0, 0] / length * ufl.dx(degree=2), "reaction": fx.reaction(grip)},
         feedback={
             "eps_p": eps_p + ufl.as_vector([flow[0, 0], flow[1, 1], flow[0, 1]]),
             "p": p + dp,

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import eigh
 
-MOST_MODES = 96
+MOST_MODES = 144
 NEGLIGIBLE = 1e-4  # The share of the snapshots that modes may leave out.
 SMALLEST = 0.3  # Of the median snapshot. Any larger one counts the same.
 # Dirichlet values weigh so much that a projection keeps them, and leaves no kink beside them.
