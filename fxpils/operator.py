@@ -33,6 +33,9 @@ from fxpils.prediction.predictor import Predictor
 from fxpils.prediction.rollouts import RollOut
 
 Names = str | Iterable[str] | None
+type Plan = tuple[frozenset[str], frozenset[str]]
+"""The arguments of ``Predictor.narrowed``."""
+WHOLE: Plan = frozenset(), frozenset()
 FLOAT32_SCALES = 1e30  # Beyond it, or its inverse, fields would overflow or lose digits.
 
 
@@ -82,7 +85,7 @@ class Operator(nn.Module):
         self.limits: dict[str, Limits] = state.get("limits") or limits_from_scales(
             self.signature, scales, loads
         )
-        self._plans: tuple[list[nn.Module], dict[frozenset[str], Predictor]] = [], {}
+        self._plans: tuple[list[nn.Module], dict[Plan, Predictor]] = [], {}
 
     def set_limits(self, problem: DiscreteProblem) -> None:
         """Set the limits to the problem's distributions, once training on them has ended."""
@@ -90,16 +93,16 @@ class Operator(nn.Module):
         limits = survey_limits(problem, self._linear_scales, size, self.predict_in_chunks)
         self.restore(self.state() | {"limits": limits})
 
-    def predictor(self, names: Iterable[str] = ()) -> Predictor:
+    def predictor(self, names: Iterable[str] = (), unseen: Iterable[str] = ()) -> Predictor:
         """The cheapest for those results, or the whole one. Only a new network outdates it."""
-        key, modules = frozenset(names), [self.model, *self.model.children()]
+        key, modules = (frozenset(names), frozenset(unseen)), [self.model, *self.model.children()]
         if self._plans[0] != modules:
             folds = FoldCheck(self.signature, in_range=True)
             state = self._linear_scales, self.proportion, self.limits, folds
-            self._plans = modules, {frozenset(): Predictor(self.model, self.signature, *state)}
+            self._plans = modules, {WHOLE: Predictor(self.model, self.signature, *state)}
         plans = self._plans[1]
         if key not in plans:
-            plans[key] = plans[frozenset()].narrowed(key)
+            plans[key] = plans[WHOLE].narrowed(*key)
         return plans[key]
 
     def _names(self, only: Names) -> list[str]:

@@ -51,7 +51,7 @@ def plasticity(refinement: float = 1.0, horizon: int = 60) -> fx.Problem:
         u,
         bcs=[fem.dirichletbc(np.zeros(2), held, V), grip],
         inputs={"pull": cycles, "eps_p": eps_p, "p": p},
-        # The two are equal for a solution, but the mean over the bar evens out a prediction's error.
+        # Equal for a solution, but the mean over the bar evens out a prediction's error.
         outputs={"force": stress[0, 0] / length * ufl.dx(degree=2), "reaction": fx.reaction(grip)},
         feedback={
             "eps_p": eps_p + ufl.as_vector([flow[0, 0], flow[1, 1], flow[0, 1]]),

@@ -77,6 +77,7 @@ def test_chunks_and_single_precision_change_nothing(form, degree, monkeypatch):
     expected = value_and_gradient(torch.float64)
     monkeypatch.setattr(residual, "_THREAD_CHUNK", 500)
     monkeypatch.setattr(residual, "_SAMPLES_AT_ONCE", 16)
+    monkeypatch.setattr(residual, "_FEW_DOFS", 0)
     monkeypatch.setattr(residual, "_KEPT", 2000)
     for actual, reference in zip(value_and_gradient(torch.float32), expected, strict=True):
         assert_close(actual, reference.numpy(), 1e-5)

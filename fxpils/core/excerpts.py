@@ -29,8 +29,13 @@ class Excerpt(NamedTuple):
     subsets: dict[str, Subset]
 
 
-def excerpt(signature: Signature, names: Collection[str]) -> Excerpt | None:
-    """The one for those unknowns and outputs, unless they need all of the solution."""
+def excerpt(
+    signature: Signature, names: Collection[str], unseen: Collection[str] = ()
+) -> Excerpt | None:
+    """The one for those unknowns and outputs, unless they need all of the solution.
+
+    No network will read the ``unseen`` inputs, so they keep only what the outputs read.
+    """
     if all(name in names for name in signature.unknowns):
         return None
     outputs = {name: output for name, output in signature.outputs.items() if name in names}
@@ -46,8 +51,12 @@ def excerpt(signature: Signature, names: Collection[str]) -> Excerpt | None:
         subsets[name] = subset(layout, union([dofs, followed]))
     if all(kept.dofs.all() for kept in subsets.values()):
         return None
+    given = [signature.motion, *(c.expression for c in signature.constraints.values())]
+    whole = {name for form in filter(None, given) for name in form.supports}
+    whole |= {name for c in signature.constraints.values() for name in c.sources}
     for name, layout in signature.inputs.items():
-        subsets[name] = subset(layout, union([signature.support[name], _read(forms, name)]))
+        seen = [signature.support[name]] if name in whole or name not in unseen else []
+        subsets[name] = subset(layout, union([*seen, _read(forms, name)]))
 
     data = {
         name: on_rows(c.expression, subsets[name].dofs)
@@ -64,7 +73,7 @@ def excerpt(signature: Signature, names: Collection[str]) -> Excerpt | None:
         signature.mesh,
         {name: subsets[name].layout for name in signature.inputs},
         {name: subsets[name].layout for name in signature.unknowns},
-        {name: renumbered(dofs, masks[name]) for name, dofs in signature.support.items()},
+        {n: renumbered(dofs[masks[n][dofs]], masks[n]) for n, dofs in signature.support.items()},
         {n: _on_dofs(c, masks[n], masks, data.get(n)) for n, c in signature.constraints.items()},
         features={},
         feedback=signature.feedback,

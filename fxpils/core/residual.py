@@ -16,6 +16,7 @@ from fxpils.core.program import PointMap, Program, Registers
 from fxpils.core.spaces import Fields, union
 
 _SAMPLES_AT_ONCE = 32
+_FEW_DOFS = 2**18  # Over all samples. An integral on a few cells takes more of them at once.
 # Numbers kept for the backward pass, which recomputes the rest.
 _KEPT = 2**23
 
@@ -92,9 +93,10 @@ class Integral(ABC):
     def chunks(self, field: Tensor) -> list[Chunk]:
         if torch.compiler.is_compiling():  # The batch may have any size, so it is taken whole.
             return [Chunk(slice(None), e, {}) for e in self.entity_slices(torch.empty(1))]
+        dofs = self.size + sum(map(len, self.supports.values()))
         return [
             Chunk(samples, entities, {})
-            for samples in slices(max(1, len(field)), _SAMPLES_AT_ONCE)
+            for samples in slices(max(1, len(field)), max(_SAMPLES_AT_ONCE, _FEW_DOFS // dofs))
             for entities in self.entity_slices(field[samples])
         ]
 

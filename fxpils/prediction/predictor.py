@@ -56,9 +56,11 @@ class Predictor:
     def range(self) -> RangeCheck:
         return RangeCheck(self.signature, self.scales, self.limits, self.size)
 
-    def narrowed(self, names: Collection[str]) -> Predictor:
+    def narrowed(self, names: Collection[str], unseen: Collection[str] = ()) -> Predictor:
         """The cheapest one that gives those results exactly, which may be itself."""
-        if not isinstance(self.model, Network) or not (small := excerpt(self.signature, names)):
+        if not isinstance(self.model, Network):
+            return self
+        if not (small := excerpt(self.signature, names, unseen)):
             return self
         if (model := self.model.on_subsets(*small)) is None:
             return self

@@ -30,7 +30,7 @@ class RollOut:
 
     def __init__(
         self,
-        predictors: Callable[[Iterable[str]], Predictor],
+        predictors: Callable[..., Predictor],
         schedule: Schedule,
         steps: int,
         names: list[str],
@@ -59,9 +59,15 @@ class RollOut:
         return self._step_by_step(object_to)
 
     def _decoded(self, trace: Trace) -> Fields:
-        predictor, kept = self._predictors(self._names), torch.from_numpy(self._kept)
-        decoder = Decoder(predictor, self._like, needed_for(predictor.signature, self._names))
-        return decoder.results(trace, self._names, kept.to(self._like.device))
+        """Outputs are decoded apart from the unknowns, since they may read only a few dofs."""
+        signature, kept = self._whole.signature, torch.from_numpy(self._kept).to(self._like.device)
+        results: Fields = {}
+        for kind in signature.unknowns, signature.outputs:
+            if names := [name for name in self._names if name in kind]:
+                predictor = self._predictors(names, roots(signature))
+                decoder = Decoder(predictor, self._like, needed_for(predictor.signature, names))
+                results |= decoder.results(trace, names, kept)
+        return {name: results[name] for name in self._names}
 
     @torch.no_grad()
     def _is_ordinary(self, trace: Trace) -> bool:
@@ -71,7 +77,7 @@ class RollOut:
         """
         whole, first = self._whole, self._schedule.first
         check, signature = whole.range, whole.signature
-        if not all(x.isfinite().all() for x in trace.coefficients.values()):
+        if not all(x.sum().isfinite() for x in trace.coefficients.values()):
             return False
         changing = [*self._schedule.series, *signature.stepping.clocks]
         series = {n: trace.given[n].flatten(0, 1) for n in changing if n not in check.loads}
