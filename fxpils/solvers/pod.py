@@ -29,9 +29,9 @@ class Pod:
     def __post_init__(self) -> None:
         sizes = np.sqrt(np.abs((self.values * (self.values @ self.norm)).sum(axis=1)))
         usual = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
-        self._lengths = np.maximum(sizes, SMALLEST * usual)
-        self._squares = (sizes / self._lengths) ** 2
-        self.values = self.values / self._lengths[:, None]
+        lengths = np.maximum(sizes, SMALLEST * usual)
+        self._squares = (sizes / lengths) ** 2
+        self.values = self.values / lengths[:, None]
 
     @cached_property
     def inner(self) -> sp.csr_array:

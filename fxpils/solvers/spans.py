@@ -12,7 +12,7 @@ from fxpils.core.duals import duals_of, mean_square
 from fxpils.core.problem import Stream
 from fxpils.core.spaces import Fields, Part
 from fxpils.inputs.reduction import Span, roots
-from fxpils.inputs.scales import Scaling
+from fxpils.inputs.scales import Scaling, squared_units
 from fxpils.inputs.survey import Survey
 from fxpils.solvers.metric import solution_norm
 from fxpils.solvers.pod import Pod, orthonormal
@@ -45,8 +45,7 @@ class Spans:
     @cached_property
     def _draws(self) -> Fields:
         discrete = self.survey.discrete
-        count = int(np.clip(4e6 // discrete.signature.input_size, 16, 256))
-        return discrete.training_inputs(count, Stream.RESPONSES.generator(0, 1))
+        return discrete.training_inputs(discrete.crowd, Stream.RESPONSES.generator(0, 1))
 
     @cached_property
     def _last(self) -> np.ndarray:
@@ -118,13 +117,13 @@ class Spans:
     def stacked(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The modes of each unknown, as dofs, and the map from the stacked dofs onto them."""
         signature, parts = self.survey.signature, iter(self._parts)
-        modes, projection = {}, []
+        modes, projection, units = {}, [], squared_units(signature, self.survey.scales)
         for name, layout in signature.unknowns.items():
             own_modes = []
             for own, (part, pod, _) in zip(layout.parts, parts, strict=False):
                 shapes = np.vstack([*self._constants(name, own), pod.modes()])
                 if len(shapes):
-                    size = part.volume * np.square(self.survey.scales[part.name].scale).sum()
+                    size = units[part.name]
                     shapes = orthonormal(
                         orthonormal(shapes, pod.norm), part.blocked(part.mass) / size
                     )
